@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -18,13 +19,17 @@ from glmjax.chat import Prompter
 from glmjax.checkpoint import synthetic
 from glmjax.checkpoint.locate import locate
 from glmjax.checkpoint.options import ModelOptions
+from glmjax.doctor.builds import build_all
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.runner import Shape
 from glmjax.engine.setup import Setup
 from glmjax.engine.sizing import scratch_bytes
 from pallas_kernels.backend import BFLOAT16, FP8_OCP
+from pallas_kernels.launcher import gpu
 from tests.checkpoints import write_json, write_tensors
+from tests.command import glmjax as command
 from tests.models import demo_questions, score_replies
+from tests.test_ptpc import ALL, window
 
 pytestmark = pytest.mark.gpu
 
@@ -32,13 +37,20 @@ pytestmark = pytest.mark.gpu
 REAL_WIDTH_TOLERANCE = 0.2
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"kv_cache_dtype": "fp8"}, {"speculative_config": {"method": "mtp", "num_speculative_tokens": 4}}],
-    ids=["bf16-cache", "fp8-cache", "mtp"],
-)
+DRAFTS = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 4}}
+DEMOS = {
+    "bf16-cache": {},
+    "fp8-cache": {"kv_cache_dtype": "fp8"},
+    "mtp": DRAFTS,
+    "flash": {"model": "demo-flash"},
+    "flash-mtp": {"model": "demo-flash", **DRAFTS},
+    "pallas": {"kernels": "pallas"},
+}
+
+
+@pytest.mark.parametrize("options", DEMOS.values(), ids=DEMOS)
 def test_the_demo_adds_and_looks_up(options):
-    llm = glmjax.LLM(kernels="triton", max_num_seqs=8, max_num_batched_tokens=64, **options)
+    llm = glmjax.LLM(**{"kernels": "triton", **options}, max_num_seqs=8, max_num_batched_tokens=64)
     llm._engine.runner.warm_up()
     conversations, answers = demo_questions(200)
     outputs = llm.chat(conversations, glmjax.SamplingParams(temperature=0, max_tokens=100))
@@ -46,6 +58,27 @@ def test_the_demo_adds_and_looks_up(options):
     totals = llm._engine.totals
     print(f"{options}: sums {sums}, lookups {lookups}, {1 + totals.accepted_drafts / totals.decode_steps:.2f} a step")
     assert min(sums, lookups) >= 0.95
+
+
+def test_ptpc_in_every_prompt_step_changes_no_score_of_the_flash_demo(tmp_path):
+    items = [
+        {"question": turns[0]["content"], "answer": answer} for turns, answer in zip(*demo_questions(500), strict=True)
+    ]
+    write_json(tmp_path / "items.json", items)
+    flags = ["--model", "demo-flash", "--data", tmp_path / "items.json", "--temperature", 0, "--max-tokens", 100]
+    flags += ["--max-num-seqs", 16, "--max-num-batched-tokens", 64]
+    for name, forced in (("bf16", []), ("ptpc", ["--kda-ptpc", ALL, "--tile-table", window(tmp_path, 1, 64)])):
+        # A step is compiled only when it is about to run.
+        with mock.patch.object(gpu, "_serialize", wraps=gpu._serialize) as compiled:
+            assert command("eval", "custom", *flags, *forced, "--output", tmp_path / name).code == 0
+        assert json.loads((tmp_path / name / "summary.json").read_text())["score"] >= 0.95
+        launches = [call.args[0] for call in compiled.call_args_list]
+        packed = [each for each in launches if each.name == "linear_kernel" and len(each.results) == 6]
+        (in_prompts,) = build_all((Shape(64, 16, None), each) for each in packed if each.results[0][0][1] == 64)
+        assert any(re.search("e4m3|f8|fp8", each) for each in in_prompts.matrix_instructions) == bool(forced)
+    report = command("eval", "compare", tmp_path / "bf16", tmp_path / "ptpc").out
+    print(report)
+    assert "no significant difference" in report
 
 
 @pytest.mark.parametrize("command_buffers", [True, False])

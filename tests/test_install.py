@@ -30,7 +30,8 @@ def test_generate_eval_and_serve_work_from_an_install(python, source, tmp_path):
 
     reply = run([glmjax, "generate", "What is 348 + 275?", "--temperature", "0", "--sharding", "tp4"], **outside)
     assert reply.endswith("</think>The sum is 623.\n")
-    run([glmjax, "eval", "arithmetic", "--limit", "3", "--temperature", "0", "--output", "run", *small], **outside)
+    three_sums = ["eval", "arithmetic", "--limit", "3", "--temperature", "0", "--output", "run"]
+    run([glmjax, *three_sums, "--model", "demo-flash", *small], **outside)
     assert json.loads((tmp_path / "run/summary.json").read_text())["score"] == 1
     with served([glmjax, "serve", *small], **outside) as server, Client(server.url) as client:
         assert client.ask(CHAT, asking(temperature=0))["choices"][0]["message"]["content"] == "The sum is 623."

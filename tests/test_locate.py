@@ -25,6 +25,7 @@ def download(monkeypatch, tmp_path):
 def test_demo_is_the_built_in_model_unless_spelt_as_a_path():
     Path("demo").mkdir()
     assert locate("demo") == Path(glmjax.__file__).parent / "demos" / "demo"
+    assert (locate("demo-flash") / "model.safetensors").stat().st_size < 10**7
     assert locate("./demo") == locate(Path("demo")) == Path("demo")
 
 

@@ -55,7 +55,7 @@ def load(
     """Loads a GLM-5.x checkpoint as a Flax NNX module, to pass to `glmjax.generate`.
 
     Args:
-        model: a folder, a Hugging Face name, or "demo", a built-in toy.
+        model: a folder, a Hugging Face name, or a built-in toy: "demo" or "demo-flash".
         sharding: "single", "tp4", "tp8", "tp8-ep8", "dp8-ep8", or the path of a sharding file.
         dtype: "bfloat16", or "float32" for exact mode. "auto" is float32 for the xla kernels on a CPU.
         kernels: "triton" or "xla". "auto" is triton on a GPU, unless `dtype` is float32.

@@ -9,7 +9,7 @@ from typing import Any
 
 from glmjax.errors import InputError, first_line
 
-DEMOS = ("demo",)
+DEMOS = ("demo", "demo-flash")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 SMALL_FILES = [
     "config.json",

@@ -23,7 +23,7 @@ def _flag(kind: Any, default: Any, text: str, *names: str) -> tuple[Any, Any]:
 
 
 MODEL_FLAGS: Flags = {
-    "model": _flag(str | None, None, "A folder, a Hugging Face name, or demo, a built-in toy (the default)."),
+    "model": _flag(str | None, None, "A folder, a Hugging Face name, or a toy: demo (the default), demo-flash."),
     "sharding": _flag(str | None, None, "single, tp4, tp8, tp8-ep8, dp8-ep8, or a sharding file."),
     "tensor_parallel_size": _flag(int | None, None, "In place of --sharding.", "--tensor-parallel-size", "-tp"),
     "dtype": _flag(str, "auto", "bfloat16, or float32 for exact mode (the default on a CPU)."),

@@ -7,12 +7,16 @@ from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
 
 
+def demo_engine(drafts, model="demo"):
+    return _demo_engine(drafts, model)
+
+
 @functools.cache
-def demo_engine(drafts):
+def _demo_engine(drafts, model):
     """Twelve slots, and pages for only a few long sequences."""
     speculation = {"method": "mtp", "num_speculative_tokens": drafts} if drafts else None
-    sizes = {"max_model_len": 380, "max_num_seqs": 12, "max_num_batched_tokens": 64}
-    setup = Setup(EngineOptions(**sizes, num_gpu_blocks_override=16, speculative_config=speculation, dtype="float32"))
+    sizes = {"max_model_len": 380, "max_num_seqs": 12, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 16}
+    setup = Setup(EngineOptions(model=model, **sizes, speculative_config=speculation, dtype="float32"))
     engine = setup.start()
     engine.runner.warm_up()
     return engine, setup.prompter

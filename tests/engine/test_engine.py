@@ -18,6 +18,7 @@ from tests.models import EXACT, demo_questions, score_replies
 
 GREEDY = SamplingParams(temperature=0, max_tokens=100)
 with_and_without_drafts = pytest.mark.parametrize("drafts", [0, pytest.param(4, marks=pytest.mark.ci)])
+each_demo = pytest.mark.parametrize("model", ["demo", pytest.param("demo-flash", marks=pytest.mark.ci)])
 
 
 def prompts_of(conversations):
@@ -69,10 +70,11 @@ def test_64_requests_under_page_pressure_give_what_each_gives_alone(drafts, each
             np.testing.assert_allclose(actual.prompt_logprobs[1:], expected.prompt_logprobs[1:], atol=10 * EXACT)
 
 
+@each_demo
 @with_and_without_drafts
 @pytest.mark.ci
-def test_the_demo_adds_and_looks_up(drafts):
-    engine, (conversations, answers) = demo_engine(drafts)[0], demo_questions(40)
+def test_the_demo_adds_and_looks_up(model, drafts):
+    engine, (conversations, answers) = demo_engine(drafts, model)[0], demo_questions(40)
     before = replace(engine.totals)
     replies = complete(engine, [(prompt, GREEDY) for prompt in prompts_of(conversations)])
     assert min(score_replies([reply.text for reply in replies], answers)) >= 0.95
@@ -80,10 +82,11 @@ def test_the_demo_adds_and_looks_up(drafts):
     assert not drafts or 1 + accepted / (engine.totals.decode_steps - before.decode_steps) > 2.5
 
 
+@each_demo
 @with_and_without_drafts
-def test_the_demo_gives_transformers_greedy_tokens(drafts):
-    cases = json.loads((DATA / "demo-answers.json").read_text())["cases"]
-    replies = complete(demo_engine(drafts)[0], [(case["prompt_token_ids"], GREEDY) for case in cases])
+def test_the_demo_gives_transformers_greedy_tokens(model, drafts):
+    cases = json.loads((DATA / f"{model}-answers.json").read_text())["cases"]
+    replies = complete(demo_engine(drafts, model)[0], [(case["prompt_token_ids"], GREEDY) for case in cases])
     assert [reply.token_ids for reply in replies] == [case["greedy_token_ids"] for case in cases]
     for reply, case in zip(replies, cases, strict=True):
         np.testing.assert_allclose(reply.logprobs, case["greedy_logprobs"], atol=EXACT, rtol=0)
