@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.activations import Activations, ActivationsRef
 from pallas_kernels.backend import FLOAT32, Backend
 from pallas_kernels.launcher import Output, launch
-from pallas_kernels.matmul import contract, project, store_tile
+from pallas_kernels.matmul import contract, project, project_halves, store_tile
 from pallas_kernels.stacks import WHOLE, Matrix, MatrixRef, matrix_entry
 
 
@@ -51,6 +51,7 @@ def linear_partials(
         tokens=np.int32(tokens),
         SOURCE_OF=source_of,
         FIRST_TILES=first_tiles,
+        HALVES="halves" in tiles,
     )["outs"]
 
 
@@ -77,28 +78,19 @@ def linear_kernel(
     tokens: tl.tensor,
     SOURCE_OF: "tuple[int, ...]",
     FIRST_TILES: "tuple[int, ...]",
+    HALVES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
     tile = tl.program_id(0)
-    rows = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
-    split = tl.program_id(2) if SPLITS > 1 else 0
+    rows = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M // 2 if HALVES else BLOCK_M)
     for i in tl.static_range(len(outs)):
         if (tile >= FIRST_TILES[i]) & (tile < FIRST_TILES[i + 1]):
-            first_output = (tile - FIRST_TILES[i]) * BLOCK_N
+            first = (tile - FIRST_TILES[i]) * BLOCK_N
             _linear_tile(
-                sources[SOURCE_OF[i]],
-                rows,
-                tokens,
-                weights[i],
-                outs[i],
-                first_output,
-                split,
-                BLOCK_N,
-                NUM_STAGES,
-                SPLITS,
+                sources[SOURCE_OF[i]], rows, tokens, weights[i], outs[i], first, HALVES, BLOCK_N, NUM_STAGES, SPLITS
             )
 
 
@@ -110,12 +102,23 @@ def _linear_tile(
     weight: MatrixRef,
     out: tl.tensor,
     first_output: tl.tensor,
-    split: tl.tensor,
+    HALVES: tl.constexpr,
     BLOCK_N: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
-    live = rows < tokens
     WIDTH: tl.constexpr = min(BLOCK_N, 16) if weight.OUTPUTS <= 16 else BLOCK_N  # such as one output for each head
-    values = project(x, rows, live, weight, matrix_entry(weight), first_output, WIDTH, NUM_STAGES, split, SPLITS)
-    store_tile(out + (split * tokens + rows).to(tl.int64) * weight.OUTPUTS, live, first_output, values, weight.OUTPUTS)
+    entry, split = matrix_entry(weight), tl.program_id(2) if SPLITS > 1 else 0
+    # A large tile reads the last token again in place of rows past the end: masks slow its loads by a tenth.
+    LARGE: tl.constexpr = HALVES or rows.shape[0] > 64
+    read = tl.minimum(rows, tokens - 1) if LARGE else rows
+    out += (split * tokens + rows).to(tl.int64) * weight.OUTPUTS
+    if HALVES:
+        HALF: tl.constexpr = rows.shape[0]
+        later = tl.minimum(rows + HALF, tokens - 1)
+        values, lower = project_halves(x, read, later, weight, entry, first_output, WIDTH, NUM_STAGES, split, SPLITS)
+        store_tile(out + HALF * weight.OUTPUTS, rows + HALF < tokens, first_output, lower, weight.OUTPUTS)
+    else:
+        live = tl.full(rows.shape, True, tl.int1) if LARGE else rows < tokens
+        values = project(x, read, live, weight, entry, first_output, WIDTH, NUM_STAGES, split, SPLITS)
+    store_tile(out, rows < tokens, first_output, values, weight.OUTPUTS)

@@ -173,6 +173,35 @@ def project(
 
 
 @triton.jit
+def project_halves(
+    x: ActivationsRef,
+    upper_rows: tl.tensor,
+    lower_rows: tl.tensor,
+    weight: MatrixRef,
+    entry: tl.tensor,
+    first_output: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+    split: tl.tensor,
+    SPLITS: tl.constexpr,
+) -> "tuple[tl.tensor, tl.tensor]":
+    """`project` for two tiles of rows, in one pass over the weights.
+
+    A block's product needs registers of its own until it is scaled. Taken in turn, the halves share those.
+    """
+    HALF: tl.constexpr = upper_rows.shape[0]
+    live = tl.full((HALF,), True, tl.int1)
+    upper, lower = new_accumulator(weight, HALF, BLOCK_N), new_accumulator(weight, HALF, BLOCK_N)
+    start, stop = share_of_steps(weight, split, SPLITS)
+    for step in tl.range(start, stop, num_stages=NUM_STAGES):
+        a, a_scales = load_inputs(x, upper_rows, live, weight, step)
+        upper = multiply_add(upper, a, a_scales, weight, entry, first_output, step)
+        a, a_scales = load_inputs(x, lower_rows, live, weight, step)
+        lower = multiply_add(lower, a, a_scales, weight, entry, first_output, step)
+    return accumulated(upper, weight, HALF), accumulated(lower, weight, HALF)
+
+
+@triton.jit
 def _project_row(
     x: ActivationsRef,
     row: tl.tensor,

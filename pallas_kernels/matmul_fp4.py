@@ -1,4 +1,4 @@
-"""Products with MXFP4 weights. On gfx950 `tl.dot_scaled` is one instruction; elsewhere Triton unpacks in registers."""
+"""Products with MXFP4 weights. They meet 4-bit activations in one instruction on gfx950, and wide ones as BF16."""
 
 import triton
 import triton.language as tl
@@ -6,6 +6,9 @@ import triton.language as tl
 from pallas_kernels.activations import ActivationsRef
 from pallas_kernels.fp4 import quantize_groups, tile_powers, unpack_tile
 from pallas_kernels.stacks import MatrixRef, matrix_rows, scale_rows
+
+_SIGNS_AND_SIZES = tl.constexpr(0x81C081C0 - 2**32)  # the bits of two BF16 values that codes fill
+_HEADROOM = tl.constexpr(48)  # scales up to 2^48 can be used, and activations up to 2^79
 
 
 @triton.jit
@@ -53,11 +56,47 @@ def multiply_add_fp4(
     step: tl.tensor,
 ) -> tl.tensor:
     """The accumulator is [outputs, tokens]: Hopper takes only the first operand from registers."""
-    w, w_scales = _load_weights(weight, entry, first_output + tl.arange(0, accumulator.shape[0]), step, weight.STEP)
+    outputs = first_output + tl.arange(0, accumulator.shape[0])
     if a.dtype == tl.uint8:
+        w, w_scales = _load_weights(weight, entry, outputs, step, weight.STEP)
         return tl.dot_scaled(w, w_scales, "e2m1", tl.trans(a), a_scales, "e2m1", accumulator, fast_math=True)
     else:
-        return tl.dot_scaled(w, w_scales, "e2m1", tl.trans(a), None, "bf16", accumulator, fast_math=True)
+        return tl.dot(_widened_weights(weight, entry, outputs, step), tl.trans(_to_meet_widened(a)), accumulator)
+
+
+@triton.jit
+def _widened_weights(weight: MatrixRef, entry: tl.tensor, outputs: tl.tensor, step: tl.tensor) -> tl.tensor:
+    """BF16, times 2^-HEADROOM, with each group in the order that costs least: a word gives codes i and i + 4 at once.
+
+    Unpacking sets the time, and on Hopper this takes about half as long as `tl.dot_scaled` does.
+    """
+    N: tl.constexpr = outputs.shape[0]
+    GROUPS: tl.constexpr = weight.STEP // 32
+    outputs, live = tl.minimum(outputs, weight.OUTPUTS - 1), tl.full((1, 1), True, tl.int1)
+    rows = weight.data.to(tl.pointer_type(tl.int32)) + (entry * weight.OUTPUTS + outputs) * (weight.INPUTS // 8)
+    words = _load_run(rows, live, step, 4 * GROUPS, weight.INPUTS // 8).reshape(N, GROUPS, 4)
+    scales = _load_run(scale_rows(weight, entry, outputs), live, step, GROUPS, weight.INPUTS // 32)
+    # A product makes two copies of a code, and one lends its sign. In those bits it means 2^-126 times its value.
+    words = tl.join(words, words >> 8)
+    pairs = tl.join((words & 0x000F000F) * 0x1040, (words & 0x00F000F0) * 0x104) & _SIGNS_AND_SIZES
+    pairs = pairs.reshape(N, GROUPS, 4, 4).permute(0, 1, 3, 2)
+    # High first, or NVIDIA's assembler swaps the halves before and after multiplying them.
+    values = tl.join((pairs >> 16).to(tl.int16), pairs.to(tl.int16)).to(tl.bfloat16, bitcast=True)
+    high, low = tl.split(values * _bf16_powers(scales.to(tl.int16) + (126 - _HEADROOM))[:, :, None, None, None])
+    return tl.join(low, high).reshape(N, weight.STEP)
+
+
+@triton.jit
+def _to_meet_widened(a: tl.tensor) -> tl.tensor:
+    ROWS: tl.constexpr = a.shape[0]
+    STEP: tl.constexpr = a.shape[1]
+    a *= _bf16_powers(tl.full((1, 1), 127 + _HEADROOM, tl.int16))
+    return a.reshape(ROWS, STEP // 32, 4, 2, 4).permute(0, 1, 4, 2, 3).reshape(ROWS, STEP)
+
+
+@triton.jit
+def _bf16_powers(biased_exponents: tl.tensor) -> tl.tensor:
+    return (biased_exponents << 7).to(tl.bfloat16, bitcast=True)
 
 
 @triton.jit

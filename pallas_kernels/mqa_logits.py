@@ -89,9 +89,9 @@ def mqa_logits_kernel(
     lengths = tl.load(rows.lengths + tile, tile < stop_row, 0) // rows.POOL
     sequences = tl.load(rows.sequences + tile, tile < stop_row, 0)
 
-    # Keys take the rows of the product and (query, head) pairs its columns, so the sum over heads stays in a warp.
+    # Keys take the rows of the product and (head, query) pairs its columns, so a thread holds all of a query's heads.
     pairs = tl.arange(0, BLOCK_M * BLOCK_H)
-    pair_rows, pair_heads = first_row + pairs // BLOCK_H, pairs % BLOCK_H
+    pair_rows, pair_heads = first_row + pairs % BLOCK_M, pairs // BLOCK_M
     pair_offsets, pair_mask = pair_rows * HEADS + pair_heads, (pair_rows < stop_row) & (pair_heads < HEADS)
     columns = tl.arange(0, BLOCK_K)[None, :]
     vector_offsets = pair_offsets.to(tl.int64)[:, None] * cache.WIDTH + columns
@@ -119,5 +119,5 @@ def mqa_logits_kernel(
                 scales = tl.load(cache.scales + slots)
             positions = block * BLOCK_N + lanes
             terms = tl.maximum(tl.dot(keys, tl.trans(vectors)), 0.0) * weights[None, :]
-            scores = tl.sum(terms.reshape(BLOCK_N, BLOCK_M, BLOCK_H), axis=2) * scales[:, None]
+            scores = tl.sum(terms.reshape(BLOCK_N, BLOCK_H, BLOCK_M), axis=1) * scales[:, None]
             tl.store(out_rows[None, :] + positions[:, None], scores, positions[:, None] < seen[None, :])

@@ -57,7 +57,7 @@ def sparse_mla(
         LATENT=latent,
         SCALE=scale * math.log2(math.e),
         SPLITS=splits,
-        BLOCK_C=tile_width(latent),
+        BLOCK_K=tile_width(latent, most=tiles.get("block_k")),
         BLOCK_R=tile_width(width - latent),
     )
     if splits == 1:
@@ -106,6 +106,28 @@ def _reference(
 
 
 @triton.jit
+def _load_pieces(
+    rows: tl.tensor,
+    live: tl.tensor,
+    cache: CacheRef,
+    LATENT: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    BLOCK_R: tl.constexpr,
+) -> "tuple[tl.tensor, ...]":
+    """The latent in pieces, then the RoPE part. A thread reads few rows of a narrow piece, which saves addresses."""
+    # Hopper widens FP8 to FP16 in one instruction, and to BF16 in several.
+    TYPE: tl.constexpr = tl.float16 if cache.data.dtype.element_ty.is_fp8() else tl.bfloat16
+    pieces = ()
+    for first in tl.static_range(0, LATENT, BLOCK_K):
+        columns = first + tl.arange(0, BLOCK_K)[None, :]
+        pieces += (tl.load(rows + columns, live & (columns < LATENT), 0.0).to(TYPE),)  # type: ignore[assignment]
+    if cache.WIDTH > LATENT:
+        columns = LATENT + tl.arange(0, BLOCK_R)[None, :]
+        pieces += (tl.load(rows + columns, live & (columns < cache.WIDTH), 0.0).to(TYPE),)  # type: ignore[assignment]
+    return pieces
+
+
+@triton.jit
 def sparse_mla_kernel(
     queries: tl.tensor,
     selected: tl.tensor,
@@ -119,20 +141,18 @@ def sparse_mla_kernel(
     LATENT: tl.constexpr,
     SCALE: tl.constexpr,
     SPLITS: tl.constexpr,
-    BLOCK_C: tl.constexpr,
+    BLOCK_K: tl.constexpr,
     BLOCK_R: tl.constexpr,
     BLOCK_H: tl.constexpr,
     BLOCK_N: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> None:
     token, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
     heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
-    latent_columns, rope_columns = tl.arange(0, BLOCK_C)[None, :], LATENT + tl.arange(0, BLOCK_R)[None, :]
-    in_latent, in_rope = latent_columns < LATENT, rope_columns < cache.WIDTH
-    query = queries + (token * HEADS + heads)[:, None] * cache.WIDTH
-    query_latent = tl.load(query + latent_columns, (heads < HEADS)[:, None] & in_latent, 0.0)
-    ROPE: tl.constexpr = cache.WIDTH > LATENT
-    if ROPE:
-        query_rope = tl.load(query + rope_columns, (heads < HEADS)[:, None] & in_rope, 0.0)
+    live = (heads < HEADS)[:, None]
+    query = _load_pieces(
+        queries + (token * HEADS + heads)[:, None] * cache.WIDTH, live, cache, LATENT, BLOCK_K, BLOCK_R
+    )
 
     length = tl.load(lengths + token)
     count = tl.minimum(length, K) if POOL == 1 else tl.minimum(length // POOL, K - 1) * POOL + length % POOL
@@ -140,33 +160,42 @@ def sparse_mla_kernel(
     rows = cache.data + first_slot(cache) * cache.WIDTH
     largest = tl.full((BLOCK_H,), _NO_KEY, tl.float32)
     totals = tl.zeros((BLOCK_H, BLOCK_N), tl.float32)
-    mixed = tl.zeros((BLOCK_H, BLOCK_C), tl.float32)
-    for first in range(split * share, tl.minimum((split + 1) * share, count), BLOCK_N):
+    mixed = ()
+    for _ in tl.static_range(0, LATENT, BLOCK_K):
+        mixed += (tl.zeros((BLOCK_H, BLOCK_K), tl.float32),)  # type: ignore[assignment]
+    for first in tl.range(split * share, tl.minimum((split + 1) * share, count), BLOCK_N, num_stages=NUM_STAGES):
         entries = first + tl.arange(0, BLOCK_N)
         # Past the end the last key is read again and given no weight, so that no load of a key needs a mask.
         read = tl.minimum(entries, count - 1)
         slots = tl.load(selected + token * K + read // POOL) * POOL + read % POOL
-        keys = rows + slots.to(tl.int64)[:, None] * cache.WIDTH
-        key_latent = tl.load(keys + latent_columns, in_latent, 0.0).to(tl.bfloat16)
-        if ROPE:
-            key_rope = tl.load(keys + rope_columns, in_rope, 0.0).to(tl.bfloat16)
-            scores = tl.dot(query_rope, tl.trans(key_rope), tl.dot(query_latent, tl.trans(key_latent)))
-        else:
-            scores = tl.dot(query_latent, tl.trans(key_latent))
+        keys = _load_pieces(rows + slots.to(tl.int64)[:, None] * cache.WIDTH, True, cache, LATENT, BLOCK_K, BLOCK_R)
+        scores = tl.zeros((BLOCK_H, BLOCK_N), tl.float32)
+        for piece in tl.static_range(len(keys)):
+            scores = tl.dot(query[piece], tl.trans(keys[piece]), scores)
         scores = tl.where((entries < count)[None, :], scores * SCALE, _NO_KEY)
         raised = tl.maximum(largest, tl.max(scores, axis=1))
         decay = tl.exp2(largest - raised)[:, None]
         weights = tl.exp2(scores - raised[:, None])
-        totals = totals * decay + weights
-        mixed = tl.dot(weights.to(tl.bfloat16), key_latent, mixed * decay)
-        largest = raised
+        totals, largest = totals * decay + weights, raised
+        mixed = _add_values(mixed, decay, weights, keys)
 
     total = tl.maximum(tl.sum(totals, axis=1), 1.0)  # the best key weighs 1, so this acts only where there is none
     results = (token * HEADS + heads) * SPLITS + split
-    mask = (heads < HEADS)[:, None] & in_latent
-    tl.store(out + results[:, None] * LATENT + latent_columns, mixed / total[:, None], mask)
+    for piece in tl.static_range(len(mixed)):
+        columns = piece * BLOCK_K + tl.arange(0, BLOCK_K)[None, :]
+        tl.store(out + results[:, None] * LATENT + columns, mixed[piece] / total[:, None], live & (columns < LATENT))
     if SPLITS > 1:
         tl.store(out_log_sums + results, largest + tl.log2(total), heads < HEADS)
+
+
+@triton.jit
+def _add_values(
+    mixed: "tuple[tl.tensor, ...]", decay: tl.tensor, weights: tl.tensor, keys: "tuple[tl.tensor, ...]"
+) -> "tuple[tl.tensor, ...]":
+    pieces = ()
+    for piece in tl.static_range(len(mixed)):
+        pieces += (tl.dot(weights.to(keys[0].dtype), keys[piece], mixed[piece] * decay),)  # type: ignore[assignment]
+    return pieces
 
 
 @triton.jit

@@ -3,6 +3,8 @@
 The kernel reads a long row twice. The first pass keeps the maxima of 2k interleaved buckets: their k-th largest cannot
 exceed the row's, and usually only about 1.4k scores reach it. The second pass lists those, and the exact choice among
 them is made in registers. Should the list fill up, as under many ties, it is cut to its best k and the bar rises.
+
+A few long rows cannot fill a GPU. Each is then cut into parts, and a second launch chooses among the parts' winners.
 """
 
 import jax
@@ -12,10 +14,11 @@ import triton.language as tl
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.launcher import Output, launch
+from pallas_kernels.launcher import InPlace, Output, launch
 from pallas_kernels.paging import Rows, RowsRef, load_slots, scores_row
 
 ABSENT = tl.constexpr(-(2**31) + 1)  # ranks under every score
+_PART = tl.constexpr(8)  # a row of up to this many times k is not worth cutting
 
 
 def top_k_slots(
@@ -28,20 +31,25 @@ def top_k_slots(
     if backend.kernels == "xla":
         return _reference(scores, rows, k)
 
-    tokens = scores.shape[0]
+    tokens, capacity = scores.shape
     block = max(triton.next_power_of_2(k), 32)
-    return launch(
+    tiles = backend.tiles("top_k", tokens=tokens, k=k)
+    splits = min(tiles.get("splits", 1), triton.cdiv(capacity, _PART.value * block))
+    common = {"scores": scores, "rows": rows.ref(), "K": k, "BLOCK": block, "SPLITS": splits}
+    results = launch(
         backend,
         top_k_kernel,
-        (tokens,),
-        backend.tiles("top_k", tokens=tokens, k=k),
-        scores=scores,
-        rows=rows.ref(),
-        candidates=Output((tokens, 2 * block), jnp.int32),
+        (tokens, splits),
+        tiles,
+        candidates=Output((tokens, splits, 2 * block), jnp.int32),
+        winners=Output((tokens, splits * k), jnp.int32) if splits > 1 else None,
         out=Output((tokens, selection_width(k, rows.pool)), jnp.int32),
-        K=k,
-        BLOCK=block,
-    )["out"]
+        **common,
+    )
+    if splits == 1:
+        return results["out"]
+    out = InPlace(results["out"], jnp.int32)
+    return launch(backend, top_k_merge_kernel, (tokens,), tiles, winners=results["winners"], out=out, **common)["out"]
 
 
 def selection_width(k: int, pool: int) -> int:
@@ -98,6 +106,7 @@ def _choose(
     scores: tl.tensor, candidates: tl.tensor, count: tl.tensor, K: tl.constexpr, SIZE: tl.constexpr
 ) -> "tuple[tl.tensor, ...]":
     """The candidates' positions, which are the best K, the place of each among those, and the bar they cleared."""
+    tl.static_assert(SIZE < 2**15)
     tl.debug_barrier()  # other threads wrote the list
     listed = tl.arange(0, SIZE) < count
     positions = tl.load(candidates + tl.arange(0, SIZE), listed, 0)
@@ -119,25 +128,12 @@ def _seen_slots(rows: RowsRef, sequence: tl.tensor, positions: tl.tensor, tokens
 
 
 @triton.jit
-def top_k_kernel(
-    scores: tl.tensor, rows: RowsRef, candidates: tl.tensor, out: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr
-) -> None:
+def _select(
+    scores: tl.tensor, length: tl.tensor, candidates: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr
+) -> "tuple[tl.tensor, ...]":
+    """The best K of more than K scores, as `_choose` gives them."""
     LIST: tl.constexpr = 2 * BLOCK
-    tl.static_assert(LIST < 2**15)
-    row = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest rows start first
-    tokens, sequence = tl.load(rows.lengths + row), tl.load(rows.sequences + row)
-    length = tokens // rows.POOL
-    scores = scores_row(scores, rows, row)
-    candidates += row.to(tl.int64) * LIST
-    out += row.to(tl.int64) * (K + 1 if rows.POOL > 1 else K)
     lanes = tl.arange(0, BLOCK)
-    if rows.POOL > 1:
-        last = tl.maximum(length, K)
-        tl.store(out + K, _seen_slots(rows, sequence, last, tokens))
-    if length <= K:
-        tl.store(out + lanes, _seen_slots(rows, sequence, lanes, tokens), lanes < K)
-        return
-
     maxima = tl.full((LIST,), ABSENT, tl.int32)
     for first in tl.range(0, length, LIST, loop_unroll_factor=2):
         maxima = tl.maximum(maxima, _load_run(scores, first, length, LIST))
@@ -155,6 +151,65 @@ def top_k_kernel(
             count, found = K, tl.sum((ranks >= bar).to(tl.int32))
         tl.store(candidates + count + tl.cumsum((ranks >= bar).to(tl.int32), 0) - 1, first + lanes, ranks >= bar)
         count += found
+    return _choose(scores, candidates, count, K, LIST)
 
-    positions, chosen, chosen_places, _ = _choose(scores, candidates, count, K, LIST)
-    tl.store(out + chosen_places, load_slots(rows, sequence, positions, chosen), chosen)
+
+@triton.jit
+def _part_count(length: tl.tensor, BLOCK: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
+    return tl.minimum(tl.cdiv(length, _PART * BLOCK), SPLITS)
+
+
+@triton.jit
+def top_k_kernel(
+    scores: tl.tensor,
+    rows: RowsRef,
+    candidates: tl.tensor,
+    winners: tl.tensor,
+    out: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # the longest rows start first
+    part, tokens, sequence = tl.program_id(1), tl.load(rows.lengths + row), tl.load(rows.sequences + row)
+    length = tokens // rows.POOL
+    parts = _part_count(length, BLOCK, SPLITS)
+    if part > 0 and part >= parts:
+        return
+    out += row * (K + 1 if rows.POOL > 1 else K)
+    if rows.POOL > 1:
+        tl.store(out + K, _seen_slots(rows, sequence, tl.maximum(length, K), tokens))
+    if length <= K:
+        lanes = tl.arange(0, BLOCK)
+        tl.store(out + lanes, _seen_slots(rows, sequence, lanes, tokens), lanes < K)
+        return
+
+    share = tl.cdiv(length, parts * 16) * 16
+    start = part * share
+    scores = scores_row(scores, rows, row) + start
+    candidates += (row * SPLITS + part) * (2 * BLOCK)
+    positions, chosen, places, _ = _select(scores, tl.minimum(share, length - start), candidates, K, BLOCK)
+    if parts == 1:
+        tl.store(out + places, load_slots(rows, sequence, positions, chosen), chosen)
+    elif SPLITS > 1:
+        tl.store(winners + (row * SPLITS + part) * K + places, start + positions, chosen)
+
+
+@triton.jit
+def top_k_merge_kernel(
+    scores: tl.tensor,
+    rows: RowsRef,
+    winners: tl.tensor,
+    out: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    SIZE: tl.constexpr = triton.next_power_of_2(SPLITS) * BLOCK
+    row = tl.program_id(0).to(tl.int64)
+    parts = _part_count(tl.load(rows.lengths + row) // rows.POOL, BLOCK, SPLITS)
+    if parts > 1:
+        scores = scores_row(scores, rows, row)
+        positions, chosen, places, _ = _choose(scores, winners + row * SPLITS * K, parts * K, K, SIZE)
+        slots = load_slots(rows, tl.load(rows.sequences + row), positions, chosen)
+        tl.store(out + row * (K + 1 if rows.POOL > 1 else K) + places, slots, chosen)

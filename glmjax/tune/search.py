@@ -17,7 +17,14 @@ _log = logging.getLogger(__name__)
 NOISE = 0.01  # a smaller gain in a block's time is not believed
 # Another order of summing flips a few FP8 roundings, routings and selections. A wrong kernel errs by far more.
 _MOST_ERROR = 0.1
-_RANGES = {"num_warps": (1, 16), "num_stages": (1, 8), "matrix_instr_nonkdim": (16, 32), "block_k": (128, 512)}
+_RANGES = {
+    "num_warps": (1, 16),
+    "num_stages": (1, 12),
+    "matrix_instr_nonkdim": (16, 32),
+    "maxnreg": (128, 128),
+    "block_k": (64, 512),
+    "halves": (1, 1),
+}
 
 
 class Climb(NamedTuple):

@@ -70,6 +70,12 @@ def _interpreting(interpreter: Any) -> Iterator[None]:
         product = _decode(a.data, a.dtype.scalar) @ _decode(b.data, b.dtype.scalar)
         return interpreter.TensorHandle(product + accumulator.data, accumulator.dtype.scalar)
 
+    def multiply(a: Any, b: Any) -> Any:
+        if a.dtype.scalar != tl.bfloat16:
+            return interpreter.TensorHandle(a.data * b.data, a.dtype.scalar)
+        product = (_exact_bf16(a.data) * _exact_bf16(b.data)).astype(np.float32).astype(ml_dtypes.bfloat16)
+        return interpreter.TensorHandle(product.view(np.uint16), tl.bfloat16)
+
     def splat(block: tl.block_type, scalar: Any) -> Any:
         return interpreter.TensorHandle(np.full(block.shape, scalar.data.flat[0]), scalar.dtype.scalar)
 
@@ -79,6 +85,7 @@ def _interpreting(interpreter: Any) -> Iterator[None]:
     with contextlib.ExitStack() as patches:
         patches.enter_context(patch.object(interpreter, "_convert_float", convert))
         patches.enter_context(patch.object(interpreter.interpreter_builder, "create_dot", dot))
+        patches.enter_context(patch.object(interpreter.interpreter_builder, "create_fmul", multiply))
         patches.enter_context(patch.object(interpreter.interpreter_builder, "create_splat", splat))
         patches.enter_context(patch.object(triton.JITFunction, "__call__", call_interpreted))
         # Each call patches the language module that the given function's file imports: `tl` here, `tl.core` there.
@@ -94,3 +101,10 @@ def _rewritten(interpreted_function: type, function: Callable[..., Any]) -> Call
 
 def _decode(values: np.ndarray, dtype: tl.dtype) -> np.ndarray:
     return values.view(_NARROW_FLOATS.get(dtype.name, values.dtype)).astype(np.float32)
+
+
+def _exact_bf16(values: np.ndarray) -> np.ndarray:
+    """With the subnormal ones, which XLA's threads read as zero."""
+    bits = values.view(np.uint16)
+    subnormal = (bits & 0x7F) * np.where(bits >> 15, -(2.0**-133), 2.0**-133)
+    return np.where(bits & 0x7F80, _decode(bits, tl.bfloat16), subnormal)

@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 
 FORMAT_VERSION = 1
-COMPILER_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim")
+COMPILER_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim", "maxnreg")
 _POWERS_OF_TWO = ("block_m", "block_n", "block_k", "block_h", "block_v", "key_rows", "scan", "num_warps")
 
 _GROWING = ("tokens", "programs")  # with the step
@@ -47,6 +47,15 @@ SHAPES = {
     "fuse_shared_expert": ("weight_bits",),
     "ptpc_input": ("heads",),
     "ptpc_output": ("heads",),
+}
+# Sizes that a rule may leave out, besides the compiler's options.
+_OPTIONAL = {
+    "linear": ("block_k", "halves"),
+    "swiglu": ("block_k",),
+    "expert_swiglu": ("block_k",),
+    "expert_down": ("block_k",),
+    "top_k": ("splits",),
+    "sparse_mla": ("block_k",),
 }
 
 Tiles = Mapping[str, int]
@@ -100,7 +109,7 @@ class TileTable:
             known = [dict(own.tiles) for own in self.rules if own.operation == rule.operation]
             if known:
                 where = f"{other.source}: a rule of {rule.operation}"
-                optional = COMPILER_OPTIONS + ("block_k",) * ("weight_bits" in SHAPES[rule.operation])
+                optional = COMPILER_OPTIONS + _OPTIONAL.get(rule.operation, ())
                 given = _mapping(dict(rule.tiles), where, tuple({**known[-1], **dict.fromkeys(optional)}))
                 if missing := [name for name in known[-1] if name not in given and all(name in each for each in known)]:
                     raise ValueError(f"{where} lacks {', '.join(missing)}")

@@ -13,7 +13,7 @@ operations:
   mqa_logits: [{rows: 32, programs: 1, num_stages: 1}]
   top_k: [{num_warps: 1}]
   prepare_mla: [{block_m: 64, block_n: 128, key_rows: 64}]
-  sparse_mla: [{block_h: 16, block_n: 64, splits: 1}]
+  sparse_mla: [{block_h: 16, block_n: 64, splits: 1, num_stages: 1}]
   merge_splits: [{block_n: 256}]
   expand_values: [{block_m: 32, block_n: 128, num_stages: 1}]
   hyper_post: [{block_m: 64, block_n: 256, splits: 1, num_stages: 1}]

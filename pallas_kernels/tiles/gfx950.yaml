@@ -42,6 +42,7 @@ operations:
     - {rows: 2, programs: 8192, num_warps: 2, num_stages: 2, matrix_instr_nonkdim: 32}
   top_k:
     - {up_to: {k: 256}, num_warps: 1}
+    - {up_to: {tokens: 64}, splits: 4, num_warps: 8}
     - {num_warps: 8}
   prepare_mla:
     - {up_to: {tokens: 2}, block_m: 1, block_n: 32, key_rows: 1, num_warps: 2}

@@ -60,6 +60,14 @@ def test_the_reference_reads_quarks_bytes():
     np.testing.assert_array_equal(stack.matrix().dequantize(FLOAT32), dequantize_mxfp4(stack.values, stack.scales)[1])
 
 
+def test_wide_activations_meet_every_code_exactly_under_scales_far_from_one(pair):
+    stack = Random().matrix(MXFP4, 64, 64)
+    stack = replace(stack, scales=np.resize(np.arange(127 - 60, 127 + 49, dtype=np.uint8), stack.scales.shape))
+    x = Activations(np.eye(64, dtype=BFLOAT16))
+    actual = run(pair.triton, lambda backend, x, stack: linear(backend, x, [stack.matrix()])[0], x, stack)
+    np.testing.assert_array_equal(actual.T, dequantize_mxfp4(stack.values, stack.scales)[1])
+
+
 @most_regimes_are_slow
 @pytest.mark.parametrize("from_wide", [False, True])
 def test_linear(fp4_pair, fp4_size, regime, from_wide):

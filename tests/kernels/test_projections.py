@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from pallas_kernels.linear import linear
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.stacks import WeightFormat
 from pallas_kernels.swiglu import swiglu
+from pallas_kernels.tiles import Rule, TileTable
 from tests.kernels.inputs import (
     BF16_ERROR,
     FP8_BLOCKS,
@@ -51,6 +54,18 @@ def test_projections_of_mixed_formats_share_a_launch(pair, size, regime):
     stacks = [random.matrix(weight_format, outputs, size.hidden) for weight_format, outputs in shapes]
     x = run(pair.xla, Forms(group=128).make, random.normal(size.tokens[regime], size.hidden))
 
+    results = pair.run(lambda backend, x, stacks: linear(backend, x, [s.matrix() for s in stacks]), x, stacks)
+    for actual, expected in zip(*results, strict=True):
+        assert error(actual, expected) < BF16_ERROR
+
+
+@pytest.mark.parametrize(("tokens", "splits"), [(513, 1), (600, 2)], ids=["upper-half", "lower-half"])
+def test_a_tile_in_halves_that_ends_in_either(pair, tokens, splits):
+    random, tiles = Random(), {"block_m": 128, "block_n": 128, "halves": 1, "splits": splits, "num_stages": 2}
+    table = TileTable((Rule("linear", (), tuple(tiles.items())),))
+    stacks = [random.matrix(FP8_BLOCKS, 136, 200), random.matrix(PLAIN, 12, 200)]
+    x = run(pair.xla, Forms(group=128).make, random.normal(tokens, 200))
+    pair = pair._replace(triton=replace(pair.triton, tile_table=table))
     results = pair.run(lambda backend, x, stacks: linear(backend, x, [s.matrix() for s in stacks]), x, stacks)
     for actual, expected in zip(*results, strict=True):
         assert error(actual, expected) < BF16_ERROR
