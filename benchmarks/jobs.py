@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from benchmarks.peers import Peer
 from benchmarks.workers import Failure, attempt
 from benchmarks.workloads import Run, Workload, noise
-from glmjax.bench.step import time_steps
+from glmjax.bench.step import Measured, prepare_steps
 from glmjax.bench.timing import copy_bandwidth, kernel_seconds
 from glmjax.checkpoint.options import ModelOptions
 from glmjax.checkpoint.synthetic import declare_one_rank
@@ -108,11 +108,11 @@ class Steps:
         return True
 
     def __call__(self) -> Callable[[], Timings]:
-        return self._measure  # it needs all the memory, so it can do nothing before its turn
+        setup = one_rank(shape=self.shape, kv_cache_dtype=self.cache)
+        return functools.partial(self._timings, prepare_steps(setup, CONTEXT, [self.batch], profile=True))
 
-    def _measure(self) -> Timings:
-        setup = Setup(EngineOptions(shape=self.shape, kv_cache_dtype=self.cache, gpu_memory_utilization=0.97))
-        bandwidth, steps = time_steps(setup, CONTEXT, [self.batch], profile=True)
+    def _timings(self, measure: Callable[[], Measured]) -> Timings:
+        bandwidth, steps = measure()
         return {
             name: Timing(
                 step.seconds,
@@ -153,6 +153,12 @@ def machine() -> Callable[[], dict[str, Any]]:
         return {"card": jax.devices()[0].device_kind, "versions": versions, "ceilings": ceilings}
 
     return measure
+
+
+def one_rank(**options: Any) -> Setup:
+    """It may take nearly all the memory, but not before its turn."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    return Setup(EngineOptions(**options, gpu_memory_utilization=0.97))
 
 
 def require_gpu() -> None:

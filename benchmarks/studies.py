@@ -16,10 +16,10 @@ from unittest import mock
 import jax
 
 from benchmarks import workers
-from benchmarks.jobs import CONTEXT, require_gpu
+from benchmarks.jobs import CONTEXT, one_rank, require_gpu
 from benchmarks.report import figure, markdown_table
 from benchmarks.workers import Failure
-from glmjax.bench.step import StepTiming, time_steps
+from glmjax.bench.step import StepTiming, prepare_steps
 from glmjax.checkpoint import synthetic
 from glmjax.engine.batching import run_requests
 from glmjax.engine.options import EngineOptions
@@ -45,13 +45,11 @@ class Variant:
     batches: tuple[int, ...] = BATCHES
 
     def __call__(self) -> Callable[[], list[StepTiming]]:
-        return self._measure  # it needs all the memory, so it can do nothing before its turn
-
-    def _measure(self) -> list[StepTiming]:
         with self.patch():
-            setup = Setup(EngineOptions(**self.options, gpu_memory_utilization=0.97))
+            setup = one_rank(**self.options)
             require_gpu()
-            return time_steps(setup, self.context, self.batches)[1]
+            measure = prepare_steps(setup, self.context, self.batches)
+        return lambda: measure()[1]
 
 
 def an_indexer_in_every_layer() -> contextlib.AbstractContextManager[Any]:

@@ -50,8 +50,7 @@ def abstract_rank(architecture, cache_dtype=BFLOAT16, mtp=False, shape="glm-5.3"
     """One TP8 rank of a published model on the Triton kernels, with shapes in place of weights."""
     kv_cache_dtype = "bfloat16" if cache_dtype == BFLOAT16 else "fp8"
     options = ModelOptions(shape=shape, kernels="triton", kv_cache_dtype=kv_cache_dtype, **options)
-    declared = synthetic.declare_one_rank(options, architecture, mtp=mtp)
-    return jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype), declared)
+    return synthetic.declare_one_rank(options, architecture, mtp=mtp).with_shapes()
 
 
 def observed(model, token_ids, name, spare_pages=0):

@@ -169,12 +169,12 @@ def test_everything_runs_at_tiny_sizes(command, on_the_cpu, monkeypatch):
     monkeypatch.setattr(step, "wall_seconds", lambda run: 1e-3)
     timed = []
 
-    def time_steps(*arguments, **options):
+    def prepare_steps(*arguments, **options):
         """Once, since every shape is now the same model."""
-        timed[:] = timed or step.time_steps(*arguments, **options | {"profile": False})
-        return timed
+        timed[:] = timed or step.prepare_steps(*arguments, **options | {"profile": False})()
+        return lambda: timed
 
-    monkeypatch.setattr(jobs, "time_steps", time_steps)
+    monkeypatch.setattr(jobs, "prepare_steps", prepare_steps)
     most = {"sequences": 2, "queries": 64, "context": 64, "tokens": 4, "outputs": 128, "inputs": 128}
 
     def outcome(job):

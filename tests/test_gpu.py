@@ -171,7 +171,7 @@ def test_real_width_at_32k_agrees_with_xla_where_a_wrong_rope_pairing_does_not(t
         command = [sys.executable, *program, "generate", *flags]
         return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[1]))
 
-    with ThreadPoolExecutor(max(int(0.95 * card_bytes // run_bytes), 1)) as runners:
+    with ThreadPoolExecutor(max(int(card_bytes / 2 // run_bytes), 1)) as runners:  # other tests share the GPU
         runs = [
             runners.submit(run, "triton", ["-m", "glmjax"], "triton", len(prompt)),
             runners.submit(run, "xla", ["-m", "glmjax"], "xla", len(prompt)),

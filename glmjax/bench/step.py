@@ -41,7 +41,10 @@ class StepTiming:
     profile: Profile | None
 
 
-def time_steps(
+Measured = tuple[float, list[StepTiming]]  # the copy bandwidth, and each step's timing
+
+
+def prepare_steps(
     setup: Setup,
     context: int,
     batch_sizes: Sequence[int],
@@ -49,8 +52,8 @@ def time_steps(
     compare: bool = False,
     profile: bool = False,
     unbuffered: bool = False,
-) -> tuple[float, list[StepTiming]]:
-    """The copy bandwidth, and the timing of a prompt's last chunk and of decoding at each batch size."""
+) -> Callable[[], Measured]:
+    """Compiles a prompt's last chunk, and decoding at each batch size. The result loads the model and times them."""
     pages, chunk = math.ceil(context / PAGE_SIZE) * max(batch_sizes), min(context, setup.sizes.token_budget)
     compare = compare and setup.declared.runtime.backend.name != "xla"
     _check_room(setup, context, chunk, batch_sizes, pages, compare)
@@ -58,7 +61,8 @@ def time_steps(
         raise InputError("bench step times one rank's sequences: use --shape, or `bench serve` for all the ranks")
     if profile and jax.default_backend() != "gpu":
         raise InputError("--profile reads the GPU's own clock, and JAX sees no GPU")
-    bandwidth, model = copy_bandwidth(), setup.load_model()
+    compiling.cache_programs_on_disk()
+    model = setup.declared.with_shapes()
     bench, vocab = _Bench(model, pages, max(batch_sizes)), model.config.vocab_size
     prefill = f"prefill {chunk}" + f" of {context}" * (chunk < context)
     batches = {prefill: random_batch(vocab, 1, chunk, context, decoding=False)}
@@ -78,28 +82,31 @@ def time_steps(
         for key, program in zip(wanted, compilers.map(operator.call, wanted.values()), strict=True):
             programs[key] = program
             advance(1)
-    if not all(programs.pop((name, "counting")).run()[1] for name in batches):
-        raise RuntimeError("the step's logits are not finite, so its time would mean nothing")
-    jax.effects_barrier()
 
-    seconds = {key: wall_seconds(program.run) for key, program in programs.items()}
-    profiles = kernel_profiles({name: programs[name, "timed"].run for name in batches}, repeats=1) if profile else {}
-    timings = []
-    for name, batch in batches.items():
-        touched = float(np.mean(experts[name])) if experts[name] else None
-        timings.append(
+    def measure() -> Measured:
+        bandwidth, loaded = copy_bandwidth(), setup.load_model()
+        bench.fill(loaded)
+        if not all(programs[name, "counting"].run()[1] for name in batches):
+            raise RuntimeError("the step's logits are not finite, so its time would mean nothing")
+        jax.effects_barrier()
+        touched = {name: float(np.mean(counts)) for name, counts in experts.items() if counts}
+        seconds = {key: wall_seconds(program.run) for key, program in programs.items() if key[1] != "counting"}
+        profiles = kernel_profiles({name: programs[name, "timed"].run for name in batches}, 1) if profile else {}
+        return bandwidth, [
             StepTiming(
                 name,
                 seconds=seconds[name, "timed"],
                 xla_seconds=seconds.get((name, "xla")),
                 unbuffered_seconds=seconds.get((name, "unbuffered")),
-                floor_seconds=_bytes_read(model, batch, touched or 0) / bandwidth,
+                floor_seconds=_bytes_read(loaded, batch, touched.get(name, 0)) / bandwidth,
                 scratch_bytes=programs[name, "timed"].scratch_bytes,
-                experts_touched=touched,
+                experts_touched=touched.get(name),
                 profile=profiles.get(name),
             )
-        )
-    return bandwidth, timings
+            for name, batch in batches.items()
+        ]
+
+    return measure
 
 
 def bare_step(
@@ -120,9 +127,15 @@ class _Bench:
 
     def __init__(self, model: Decoder, pages: int, slots: int) -> None:
         self._replicated = model.runtime.layout.sharding()
-        self._cache = jax.jit(
+        self._shardings = [shape.sharding for shape in jax.tree.leaves(model)]
+        self._new_cache = jax.jit(
             lambda: with_random_pages(model.new_cache(pages, slots)), out_shardings=model.cache_shardings
-        )()
+        )
+        self._cache = self._new_cache.eval_shape()
+
+    def fill(self, model: Decoder) -> None:
+        """Until now there were only shapes."""
+        self._weights, self._cache = jax.device_put(jax.tree.leaves(model), self._shardings), self._new_cache()
 
     def compile(
         self, model: Decoder, batch: Batch, observer: Observer | None = None, *, command_buffers: bool = True
@@ -138,10 +151,10 @@ class _Bench:
         jitted = jax.jit(step, donate_argnums=2, out_shardings=outputs, compiler_options=options)
         program = jitted.lower(weights, batch, self._cache).compile()
         memory: Any = program.memory_analysis()
-        return _Program(functools.partial(self._run, program, weights, batch), memory.temp_size_in_bytes)
+        return _Program(functools.partial(self._run, program, batch), memory.temp_size_in_bytes)
 
-    def _run(self, program: Callable[..., Any], weights: list[Array], batch: Batch) -> Any:
-        result, self._cache = program(weights, batch, self._cache)
+    def _run(self, program: Callable[..., Any], batch: Batch) -> Any:
+        result, self._cache = program(self._weights, batch, self._cache)
         return result
 
 

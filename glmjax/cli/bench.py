@@ -28,12 +28,13 @@ def step(
 
     import jax
 
-    from glmjax.bench.step import time_steps
+    from glmjax.bench.step import prepare_steps
     from glmjax.bench.step_report import step_report
     from glmjax.engine.setup import Setup
 
     setup = Setup(options)
-    bandwidth, timings = time_steps(setup, context, batch_sizes, compare=compare, profile=profile, unbuffered=profile)
+    measure = prepare_steps(setup, context, batch_sizes, compare=compare, profile=profile, unbuffered=profile)
+    bandwidth, timings = measure()
     layers = len(setup.declared.config.layers)
     print(f"{options.subject}; {layers} layers; context {context}")
     print(f"{jax.devices()[0].device_kind}; copy bandwidth {bandwidth / 1e12:.2f} TB/s")

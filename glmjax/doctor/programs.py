@@ -19,7 +19,7 @@ def declare_for(options: EngineOptions, architecture: str) -> tuple[Decoder, Siz
     """One rank, which launches what every rank does, with shapes in place of weights."""
     declared = loading.declare_one_rank(options, architecture, mtp=options.drafts > 0)
     sizes = choose_sizes(declared, options, AMPLE_BYTES)
-    return jax.tree.map(lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype), declared), sizes
+    return declared.with_shapes(), sizes
 
 
 def traced_step(model: Decoder, sizes: Sizes, shape: Shape) -> Any:

@@ -94,6 +94,13 @@ class Decoder(nnx.Module):
                 stack.fill_copies()
         return model
 
+    def with_shapes(self) -> "Decoder":
+        """This declared model with shapes in place of weights, which is enough to compile it."""
+        sharding = self.runtime.layout.sharding
+        return jax.tree.map(
+            lambda spec: jax.ShapeDtypeStruct(spec.shape, spec.dtype, sharding=sharding(*spec.axes)), self
+        )
+
     def new_cache(self, pages: int, slots: int = 1, drafts: int = 0) -> Cache:
         """With `drafts`, a step may hold that many for each sequence, and `keep` must follow every step."""
         return Cache.empty(self.config, self.plans, self.runtime, pages, slots, drafts)
