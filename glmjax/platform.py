@@ -2,8 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterable
-from typing import cast, get_args
+from collections.abc import Callable, Iterable
+from typing import TypeVar, cast, get_args
 
 import jax
 import numpy as np
@@ -12,13 +12,15 @@ from jax._src import xla_bridge  # nothing public says whether JAX has started
 from packaging.version import Version
 
 from glmjax import compiling
-from glmjax.errors import InputError
+from glmjax.errors import InputError, first_line
 from glmjax.model.decoder import Decoder
 from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend, Kernels, architecture_of
 
 _log = logging.getLogger(__name__)
 DEFAULT_GPU_SHARE = 0.9
 _MEMORY_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
+_PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+T = TypeVar("T")
 
 
 def start_jax(share: float | None) -> None:
@@ -90,6 +92,19 @@ def bytes_left_by_weights(declared: Decoder) -> int | None:
             "use a sharding with more devices, or let JAX take more memory (--gpu-memory-utilization)"
         )
     return free - needed
+
+
+def allocate(what: str, make: Callable[[], T]) -> T:
+    """Waits for the arrays, since a failure would otherwise surface in the first step that reads them."""
+    try:
+        return cast(T, jax.block_until_ready(make()))
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        remedy = "stop other programs on this GPU, or lower --gpu-memory-utilization"
+        if os.environ.get(_PREALLOCATE, "").lower() in ("false", "0"):
+            remedy = f"unset {_PREALLOCATE}, which leaves JAX's memory in pieces"
+        raise InputError(f"the device has no room for {what} ({first_line(error)}): {remedy}") from error
 
 
 def start(declared: Decoder) -> None:

@@ -200,3 +200,20 @@ def test_command_buffers_are_off_on_rocm_unless_the_user_says_otherwise(monkeypa
     assert compiling.compiler_options(replace(rocm, architecture="sm_90")) is None
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=FUSION")
     assert compiling.compiler_options(rocm) is None
+
+
+@pytest.mark.parametrize(
+    ("failing", "preallocate", "message"),
+    [
+        ("glmjax.engine.step.empty_state", "false", "no room for the cache .*70GiB.*: unset XLA_PYTHON_CLIENT_PREALL"),
+        ("glmjax.checkpoint.loading.read_stack", "true", "no room for the weights .*: stop other programs"),
+    ],
+)
+def test_memory_that_runs_out_after_all_is_named_with_its_remedy(failing, preallocate, message, monkeypatch):
+    def run_out(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 70GiB")
+
+    monkeypatch.setattr(failing, run_out)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", preallocate)
+    with pytest.raises(InputError, match=message):
+        glmjax.LLM(DATA / "tiny-bf16")

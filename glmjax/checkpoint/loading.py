@@ -29,6 +29,7 @@ from glmjax.checkpoint.tensors import Tensors
 from glmjax.errors import InputError
 from glmjax.model.axes import Layout
 from glmjax.model.decoder import Decoder
+from glmjax.model.weights import TensorSpec
 from glmjax.progress import byte_progress
 from glmjax.sharding import Sharding
 
@@ -153,6 +154,8 @@ def read_weights(declared: Decoder, files: Tensors) -> Decoder:
     files = files.fetched()
     layout, total = declared.runtime.layout, sum(spec.nbytes for spec in jax.tree.leaves(declared) if spec.names.size)
     with ThreadPoolExecutor() as copiers, byte_progress("Loading weights", total) as advance:
-        return declared.with_weights(
-            lambda specs: [read_stack(files, each, layout, copiers, advance) for each in specs]
-        )
+
+        def read(specs: list[TensorSpec]) -> list[jax.Array]:
+            return [read_stack(files, each, layout, copiers, advance) for each in specs]
+
+        return platform.allocate("the weights", lambda: declared.with_weights(read))

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from glmjax import compiling
+from glmjax import compiling, platform
 from glmjax.engine import scheduler
 from glmjax.engine import step as device
 from glmjax.engine.scheduler import Work
@@ -61,7 +61,8 @@ class Runner:
         self._copy_slot = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
         self._take_rows = jit(lambda hidden, rows: hidden[rows])
         self._programs: dict[Shape, Any] = {}
-        self.cache, self.slots = jit(lambda: device.empty_state(model, sizes), (cache, whole))()
+        empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
+        self.cache, self.slots = platform.allocate("the cache", empty_state)
 
         # Padding wastes less on a GPU's finer ladder, and a CPU is slow to compile.
         self._shapes = sizes.step_shapes(2 if jax.default_backend() == "gpu" else 4)

@@ -84,7 +84,7 @@ class Setup:
             return loading.read_weights(self.declared, self._files)
         platform.start(self.declared)
         report_choices(self.declared)
-        return synthetic.with_random_weights(self.declared)
+        return platform.allocate("the weights", lambda: synthetic.with_random_weights(self.declared))
 
     def start(self) -> Engine:
         return Engine(self.load_model(), self.sizes, self.prompter.tokenizer, self.options.enable_prefix_caching)
