@@ -42,6 +42,7 @@ def test_each_bundled_table_covers_every_operation_at_any_size(architecture):
         ("run: 2", "run: two", "run: 'two', which is not a positive integer"),
         ("run: 2, ", "", "a rule of expert_down lacks run"),
         ("run: 2", "run: 2, speed: 9", "unknown key speed"),
+        ("run: 2", "run: 2, waves_per_eu: 2", "unknown key waves_per_eu; the choices are .*maxnreg"),
         ("- {", "- {{", "not valid YAML"),
     ],
 )

@@ -13,7 +13,8 @@ from typing import Any
 import yaml
 
 FORMAT_VERSION = 1
-COMPILER_OPTIONS = ("num_warps", "num_stages", "waves_per_eu", "matrix_instr_nonkdim", "maxnreg")
+_AMD_OPTIONS, _NVIDIA_OPTIONS = ("waves_per_eu", "matrix_instr_nonkdim"), ("maxnreg",)
+COMPILER_OPTIONS = ("num_warps", "num_stages", *_AMD_OPTIONS, *_NVIDIA_OPTIONS)
 _POWERS_OF_TWO = ("block_m", "block_n", "block_k", "block_h", "block_v", "key_rows", "scan", "num_warps")
 
 _GROWING = ("tokens", "programs")  # with the step
@@ -105,11 +106,16 @@ class TileTable:
 
     def under(self, other: "TileTable") -> "TileTable":
         """With `other`'s rules in front. They must give the sizes that this table's rules do."""
+        used = {name for rule in self.rules for name, _ in rule.tiles}
+        # Triton would ignore the other vendor's options.
+        foreign = _NVIDIA_OPTIONS if used & {*_AMD_OPTIONS} else _AMD_OPTIONS if used & {*_NVIDIA_OPTIONS} else ()
         for rule in other.rules:
             known = [dict(own.tiles) for own in self.rules if own.operation == rule.operation]
             if known:
                 where = f"{other.source}: a rule of {rule.operation}"
-                optional = COMPILER_OPTIONS + _OPTIONAL.get(rule.operation, ())
+                optional = [
+                    name for name in COMPILER_OPTIONS + _OPTIONAL.get(rule.operation, ()) if name not in foreign
+                ]
                 given = _mapping(dict(rule.tiles), where, tuple({**known[-1], **dict.fromkeys(optional)}))
                 if missing := [name for name in known[-1] if name not in given and all(name in each for each in known)]:
                     raise ValueError(f"{where} lacks {', '.join(missing)}")
