@@ -108,7 +108,7 @@ def workloads(prompter: Prompter, folder: Path) -> dict[str, tuple[int, Callable
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.limits", description=__doc__)
     parser.add_argument("--model", default="demo", help="whose tokenizer and chat template to use")
-    prompter, rows = Prompter(locate(parser.parse_args().model, weights=False)), []
+    prompter, rows = Prompter(locate(parser.parse_args().model)), []
     with tempfile.TemporaryDirectory() as folder:
         for name, (usual, make) in workloads(prompter, Path(folder)).items():
             times = [min(timeit.repeat(make(usual * n), number=1, timer=time.process_time)) for n in (1, 10, 100)]

@@ -6,7 +6,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import filter_repo_objects
 
 import glmjax
-from glmjax.checkpoint.locate import locate
+from glmjax.checkpoint.locate import download_weights, locate
 from glmjax.errors import InputError
 
 SMALL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
@@ -57,11 +57,12 @@ def test_bad_paths_are_refused_without_asking_the_hub(download, model, cause):
     download.assert_not_called()
 
 
-@pytest.mark.parametrize(("weights", "expected"), [(True, SMALL + WEIGHTS), (False, SMALL)])
-def test_only_the_needed_files_are_downloaded(download, weights, expected):
-    assert locate("zai-org/GLM-5.3", weights=weights) == Path("/cache/snapshot")
-    assert download.call_args.args == ("zai-org/GLM-5.3",)
-    assert list(filter_repo_objects(SMALL + WEIGHTS + UNNEEDED, **download.call_args.kwargs)) == expected
+def test_only_the_needed_files_are_downloaded(download):
+    assert locate("zai-org/GLM-5.3") == download_weights("zai-org/GLM-5.3", "commit") == Path("/cache/snapshot")
+    for call, expected in zip(download.call_args_list, (SMALL, SMALL + WEIGHTS), strict=True):
+        assert call.args == ("zai-org/GLM-5.3",)
+        patterns = {name: call.kwargs[name] for name in ("allow_patterns", "ignore_patterns")}
+        assert list(filter_repo_objects(SMALL + WEIGHTS + UNNEEDED, **patterns)) == expected
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def survey(
 
     With `mtp=None`, the draft layer is declared if the checkpoint has one.
     """
-    sharding, folder = choose_sharding(options), locate(options.model, weights=False)
+    sharding, folder = choose_sharding(options), locate(options.model)
     config, defaults = read_config(folder), read_generation_defaults(folder)
     if mtp and not config.num_nextn_predict_layers:
         raise InputError(f"{folder} has no MTP layer to draft with: config.json gives no num_nextn_predict_layers")

@@ -21,11 +21,10 @@ SMALL_FILES = [
 _WEIGHT_FILES = ["model.safetensors.index.json", "*.safetensors"]
 
 
-def locate(model: str | os.PathLike[str], *, weights: bool = True) -> Path:
-    """The folder of a demo, of a path, or of a Hugging Face name, which is downloaded if it is not cached.
+def locate(model: str | os.PathLike[str]) -> Path:
+    """The folder of a demo, of a path, or of a Hugging Face name. Only a string can mean a demo or a hub name.
 
-    Only a string can mean a demo or a hub name. With `weights=False` only the small files are downloaded, so that a
-    config can be refused before hundreds of gigabytes are fetched.
+    Only the hub's small files are downloaded, so that a config can be refused before hundreds of gigabytes are fetched.
     """
     if model in DEMOS:
         return Path(__file__).parent.parent / "demos" / model
@@ -41,7 +40,7 @@ def locate(model: str | os.PathLike[str], *, weights: bool = True) -> Path:
     if exists:
         raise InputError(f"{path} is a file: give the checkpoint's folder, the one with config.json in it")
     if is_hub_name(model):
-        return _download(str(model), SMALL_FILES + _WEIGHT_FILES if weights else SMALL_FILES)
+        return _download(str(model), SMALL_FILES)
     raise InputError(
         f"the model folder {path} does not exist: give a folder, a Hugging Face name such as zai-org/GLM-5.3, or `demo`"
     )
