@@ -19,6 +19,8 @@ from pallas_kernels.paging import Rows, RowsRef, load_slots, scores_row
 
 ABSENT = tl.constexpr(-(2**31) + 1)  # ranks under every score
 _PART = tl.constexpr(8)  # a row of up to this many times k is not worth cutting
+_MOST_PARTS = 8  # with more, the last could be shorter than k
+_MOST_CANDIDATES = 2**14  # that `_choose` can count
 
 
 def top_k_slots(
@@ -34,7 +36,8 @@ def top_k_slots(
     tokens, capacity = scores.shape
     block = max(triton.next_power_of_2(k), 32)
     tiles = backend.tiles("top_k", tokens=tokens, k=k)
-    splits = min(tiles.get("splits", 1), triton.cdiv(capacity, _PART.value * block))
+    most = min(_MOST_PARTS, max(_MOST_CANDIDATES // block, 1))
+    splits = min(tiles.get("splits", 1), triton.cdiv(capacity, _PART.value * block), most)
     common = {"scores": scores, "rows": rows.ref(), "K": k, "BLOCK": block, "SPLITS": splits}
     results = launch(
         backend,

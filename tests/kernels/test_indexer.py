@@ -1,9 +1,14 @@
+from dataclasses import replace
+
+import jax
 import numpy as np
 import pytest
 
 from pallas_kernels.backend import FP8_OCP
 from pallas_kernels.indexer import IndexQueries, prepare_index
+from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.mqa_logits import mqa_logits
+from pallas_kernels.tiles import Rule, TileTable
 from pallas_kernels.top_k import top_k_slots
 from tests.kernels.conftest import with_pallas
 from tests.kernels.inputs import FP8_ERROR, Random, error, layer, run, slots_of, vector
@@ -101,3 +106,11 @@ def test_top_k_is_exact_and_breaks_ties_by_position(pair, size):
         expected[row, : len(best)] = slots_of(rows, rows.sequences[row], np.sort(best))
     for backend in pair:
         np.testing.assert_array_equal(run(backend, lambda *inputs: top_k_slots(*inputs, k), scores, rows), expected)
+
+
+@pytest.mark.parametrize(("k", "length", "parts"), [(32, 3601, 8), (8192, 2**20, 2)])
+def test_top_k_cuts_no_more_parts_than_can_each_give_k_and_be_merged(pair, k, length, parts):
+    backend = replace(pair.triton, tile_table=TileTable((Rule("top_k", (), (("splits", 16),)),)))
+    rows = Random().rows([1], [length])
+    traced = jax.make_jaxpr(lambda scores: top_k_slots(backend, scores, rows, k))(np.zeros((1, rows.capacity), "f4"))
+    assert [launch.grid[1] for launch in launches_in(traced.jaxpr)] == [parts, 1]
