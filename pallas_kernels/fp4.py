@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Float32, UInt8
 
 FP4 = np.dtype(ml_dtypes.float4_e2m1fn)
 GROUP = 32
+MOST_EXPONENT = 48  # of a weight's scale, which the kernels that widen weights rely on
 _VALUES = np.arange(16, dtype=np.uint8).view(FP4).astype(np.float32)
 _QUARTER = tl.constexpr(1 << 21)  # of a significand: it carries into the exponent from 1.75 on
 

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.activations import ActivationsRef
-from pallas_kernels.fp4 import quantize_groups, tile_powers, unpack_tile
+from pallas_kernels.fp4 import MOST_EXPONENT, quantize_groups, tile_powers, unpack_tile
 from pallas_kernels.stacks import MatrixRef, matrix_rows, scale_rows
 
 _SIGNS_AND_SIZES = tl.constexpr(0x81C081C0 - 2**32)  # the bits of two BF16 values that codes fill
-_HEADROOM = tl.constexpr(48)  # scales up to 2^48 can be used, and activations up to 2^79
+_HEADROOM = tl.constexpr(MOST_EXPONENT)  # which leaves activations room up to 2^79
 
 
 @triton.jit

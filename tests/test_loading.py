@@ -217,3 +217,15 @@ def test_memory_that_runs_out_after_all_is_named_with_its_remedy(failing, preall
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", preallocate)
     with pytest.raises(InputError, match=message):
         glmjax.LLM(DATA / "tiny-bf16")
+
+
+@pytest.mark.parametrize("byte", [127 + 49, 255])
+def test_an_mxfp4_scale_that_no_weight_could_have_is_refused_by_name(byte, tmp_path):
+    name = "model.layers.2.mlp.experts.2.down_proj.weight_scale"
+
+    def spoil(tensors):
+        tensors[name] = tensors[name].copy()
+        tensors[name].view(np.uint8)[-1, -1] = byte
+
+    with pytest.raises(InputError, match=f"{name} holds an MXFP4 scale that is NaN or over"):
+        glmjax.load(edited_copy("tiny-mxfp4", tmp_path, spoil))

@@ -8,12 +8,14 @@ from concurrent.futures import Executor
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Shaped
+from jaxtyping import Array, Shaped, UInt8
 
 from glmjax.checkpoint.formats import to_platform_fp8
 from glmjax.checkpoint.tensors import Tensors
+from glmjax.errors import InputError
 from glmjax.model.axes import Layout
 from glmjax.model.weights import TensorSpec
+from pallas_kernels import fp4
 
 PIECE_BYTES = 2**27
 _COPY_BYTES = 2**23  # the work that a thread takes at once
@@ -68,8 +70,19 @@ def _read_shard(
         to_platform_fp8(rows[first : first + per_copy], spec)
 
     list(copiers.map(copy, range(0, names.size, per_copy)))
+    if spec.scale_copies and spec.format and spec.format.packed:
+        _check_exponents(rows, names)
     shard = rows.reshape(*names.shape, *shape)
     for axis, (wanted, n) in enumerate(zip(ranges, copies, strict=True), names.ndim):
         if n > 1:
             shard = shard.take(np.array(wanted) // n - wanted.start // n, axis)
     return shard
+
+
+def _check_exponents(scales: UInt8[np.ndarray, "tensors rows groups"], names: np.ndarray) -> None:
+    largest = scales.max(axis=(1, 2))
+    if largest.max() > 127 + fp4.MOST_EXPONENT:
+        raise InputError(
+            f"{names.flat[largest.argmax()]} holds an MXFP4 scale that is NaN or over 2^{fp4.MOST_EXPONENT} "
+            f"(the byte {largest.max()}), so its file is probably damaged"
+        )

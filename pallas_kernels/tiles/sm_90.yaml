@@ -137,7 +137,7 @@ operations:
     - {up_to: {tokens: 256}, num_warps: 4}
     - {up_to: {width: 1024}, num_warps: 1}
     - {num_warps: 8}
-  # The steps in which PTPC runs: those in which a whole KDA block measured faster with it, at TP4 and at TP8.
+  # The steps in which PTPC runs: in all of them a whole KDA block measured faster with it, at TP4 and at TP8.
   ptpc_input:
     - {from_tokens: 128, to_tokens: 16384}
   ptpc_output:
