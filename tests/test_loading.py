@@ -176,7 +176,8 @@ def test_weights_that_cannot_fit_are_refused(tmp_path, nothing_is_read):
 
 def test_a_hub_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(monkeypatch):
     folder = published("GLM-5.3")
-    monkeypatch.setattr(loading, "locate", lambda _, weights=True: pytest.fail("fetched") if weights else folder)
+    monkeypatch.setattr(loading, "locate", lambda _: folder)
+    monkeypatch.setattr(loading, "HubTensors", lambda *_: pytest.fail("the hub was asked for its tensors"))
     with pytest.raises(InputError, match="the weights take 745"):
         glmjax.load("zai-org/GLM-5.3")
 
