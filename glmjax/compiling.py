@@ -1,5 +1,6 @@
 """How programs are compiled on this machine: where they are cached, and whether they use command buffers."""
 
+import contextlib
 import functools
 import hashlib
 import importlib.metadata
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+from jax._src.compilation_cache import decompress_executable  # its format depends on what is installed
 
 from glmjax.errors import InputError
 from pallas_kernels.backend import Backend
@@ -26,7 +28,25 @@ def cache_folder() -> Path:
 
 def cache_programs_on_disk() -> None:
     if jax.config.values["jax_compilation_cache_dir"] is None:
-        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "xla"))
+        folder = cache_folder() / "xla"
+        with contextlib.suppress(OSError):  # JAX reports a folder that it cannot use
+            _drop_torn_programs(folder)
+        jax.config.update("jax_compilation_cache_dir", str(folder))
+
+
+def _drop_torn_programs(folder: Path) -> None:
+    """A kill or a full disk can leave half a program, which JAX would never replace. Each file is checked once."""
+    stamp = folder / "checked"
+    checked = stamp.stat().st_mtime_ns if stamp.exists() else -1
+    new = {path: written for path in folder.glob("*-cache") if (written := path.stat().st_mtime_ns) > checked}
+    for path in new:
+        try:
+            decompress_executable(path.read_bytes())
+        except Exception:  # each compression library has its own
+            path.unlink(missing_ok=True)
+    if new:
+        stamp.touch()
+        os.utime(stamp, ns=(max(new.values()),) * 2)
 
 
 @functools.cache

@@ -62,6 +62,8 @@ def build_all(launches: Iterable[tuple[Shape, Launch]]) -> list[Build]:
 def _inspect(specialization: Specialization, tokens: range) -> Build:
     try:
         binary = compiler.build(specialization)
+    except OSError:  # the machine's fault, not the kernel's
+        raise
     except Exception as error:  # Triton's passes raise all kinds
         while error.__cause__ is not None:
             error = error.__cause__  # type: ignore[assignment]

@@ -46,8 +46,8 @@ def measure(trial: Trial, runtimes: Sequence[Runtime], expected: np.ndarray | No
     for number, program in enumerate(programs):
         try:
             output = trial.first_output(program.result())
-        except Exception:  # Triton's passes raise all kinds
-            if expected is None:
+        except Exception as error:  # Triton's passes raise all kinds
+            if expected is None or isinstance(error, OSError):
                 raise
             continue
         if expected is None or np.linalg.norm(output - expected) <= _MOST_ERROR * np.linalg.norm(expected):

@@ -1,6 +1,8 @@
 """Builds a kernel for a named architecture. It needs no GPU, so what is inspected offline is what would run."""
 
+import contextlib
 import functools
+import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -57,7 +59,18 @@ def _compile(specialization: Specialization) -> CompiledKernel:
             if target.backend == "hip" and parameter.small:
                 attributes[path].append(["tt.pointer_range", 32])
     source = _Source(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, attributes)
-    return triton.compile(source, target=target, options=dict(specialization.options, enable_fp_fusion=True))
+    with writing_to(f"{triton.knobs.cache.dir} or {tempfile.gettempdir()}"):
+        return triton.compile(source, target=target, options=dict(specialization.options, enable_fp_fusion=True))
+
+
+@contextlib.contextmanager
+def writing_to(place: str) -> Iterator[None]:
+    """The error of a full disk names no file."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = error.filename or place
+        raise
 
 
 def _target(architecture: str) -> GPUTarget:

@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 from jaxlib import gpu_triton
 
-from pallas_kernels.launcher.compiler import build
+from pallas_kernels.launcher.compiler import build, writing_to
 from pallas_kernels.launcher.spec import Buffer, Launch, Scalar
 
 _FIRST_PRIVATE_DESCRIPTOR = 917  # far above those in use, and under the usual limit of 1024
@@ -64,7 +64,8 @@ def stage_code_object(code: bytes, shared_bytes: int) -> Path:
 @functools.cache
 def _stage(code: bytes, shared_bytes: int) -> Path:
     path = _private_folder() / f"{hashlib.sha256(code).hexdigest()}-{shared_bytes}.hsaco"
-    path.write_bytes(code)
+    with writing_to(tempfile.gettempdir()):
+        path.write_bytes(code)
     return path
 
 

@@ -1,0 +1,65 @@
+"""A full disk or a kill while programs and kernels are being cached."""
+
+import errno
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import numpy as np
+import pytest
+
+from glmjax import compiling
+from glmjax.tune import search
+
+CACHED_SUM = """
+import jax
+from glmjax import compiling
+
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_raise_persistent_cache_errors", True)
+compiling.cache_programs_on_disk()
+print(jax.jit(lambda x: x + 1)(1))
+"""
+
+
+def python(program, *arguments, **variables):
+    environment = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    environment |= {name: str(value) for name, value in variables.items()}
+    return subprocess.run([sys.executable, "-c", program, *arguments], env=environment, capture_output=True, text=True)
+
+
+def test_a_torn_program_is_replaced_and_a_whole_one_is_kept_and_checked_once(tmp_path):
+    def start():
+        done = python(CACHED_SUM, XDG_CACHE_HOME=tmp_path)
+        assert done.stdout == "2\n", done.stderr
+
+    start()
+    (program,) = tmp_path.glob("glmjax/xla/*lambda*-cache")
+    torn = program.stat().st_size // 2
+    os.truncate(program, torn)
+    start()
+    replaced = program.stat()
+    assert replaced.st_size > torn
+    start()
+    assert program.stat().st_mtime_ns == replaced.st_mtime_ns
+
+    with mock.patch.object(compiling, "decompress_executable") as check:
+        compiling._drop_torn_programs(program.parent)
+    check.assert_not_called()
+
+
+@pytest.mark.ci
+def test_a_kernel_cache_without_room_is_named_and_no_kernel_is_blamed(tmp_path):
+    limited = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)); import glmjax.__main__"
+    flags = "--target", "gfx950", "--max-num-seqs", "1", "--max-num-batched-tokens", "64"
+    done = python(limited, "doctor", *flags, TRITON_CACHE_DIR=tmp_path)
+    assert done.returncode == 2 and "FAILED" not in done.stdout
+    assert f"error: {tmp_path} or " in done.stderr and "cannot be written: File too large" in done.stderr
+
+
+def test_tuning_does_not_take_a_full_disk_for_bad_tiles():
+    trial = SimpleNamespace(compile=mock.Mock(side_effect=OSError(errno.ENOSPC, "full")), first_output=None)
+    with pytest.raises(OSError, match="full"):
+        search.measure(trial, [None], expected=np.zeros(1))
