@@ -1,4 +1,4 @@
-"""A full disk or a kill while programs and kernels are being cached."""
+"""A kill, or a disk that is full or closed to writing, while programs and kernels are being cached."""
 
 import errno
 import os
@@ -12,6 +12,7 @@ import pytest
 
 from glmjax import compiling
 from glmjax.tune import search
+from tests.command import refusal
 
 CACHED_SUM = """
 import jax
@@ -57,6 +58,14 @@ def test_a_kernel_cache_without_room_is_named_and_no_kernel_is_blamed(tmp_path):
     done = python(limited, "doctor", *flags, TRITON_CACHE_DIR=tmp_path)
     assert done.returncode == 2 and "FAILED" not in done.stdout
     assert f"error: {tmp_path} or " in done.stderr and "cannot be written: File too large" in done.stderr
+
+
+@pytest.mark.parametrize("code", [errno.EROFS, errno.EACCES])
+def test_a_home_folder_that_cannot_be_written_is_named_without_a_traceback(code):
+    failure = OSError(code, os.strerror(code), "/home/.triton")
+    with mock.patch("glmjax.cli.app", side_effect=failure), mock.patch("os._exit", sys.exit):
+        message = refusal("doctor")
+    assert "/home/.triton" in message and os.strerror(code) in message
 
 
 def test_tuning_does_not_take_a_full_disk_for_bad_tiles():

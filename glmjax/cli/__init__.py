@@ -40,11 +40,11 @@ def main() -> None:
     notices.setLevel(logging.INFO)
     try:
         app(prog_name="glmjax")
-    except InputError as error:
+    except (InputError, PermissionError) as error:
         print(f"glmjax: error: {error}", file=sys.stderr)
         sys.exit(2)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
             raise
         print(f"glmjax: error: {error.filename or 'the output'} cannot be written: {error.strerror}", file=sys.stderr)
         os._exit(2)  # an ordinary exit would try to write it again
