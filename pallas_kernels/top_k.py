@@ -1,8 +1,9 @@
 """Exact top-k of each row's range, as cache slots. Ties go to the lowest position, and NaN counts as -inf.
 
-The kernel reads a long row twice. The first pass keeps the maxima of 2k interleaved buckets: their k-th largest cannot
-exceed the row's, and usually only about 1.4k scores reach it. The second pass lists those, and the exact choice among
-them is made in registers. Should the list fill up, as under many ties, it is cut to its best k and the bar rises.
+A short row is chosen from in registers, and a long one is read twice. The first pass keeps the maxima of 2k interleaved
+buckets: their k-th largest cannot exceed the row's, and usually only about 1.4k scores reach it. The second pass lists
+those, and the exact choice among them is made in registers. Should the list fill up, as under many ties, it is cut to
+its best k and the bar rises.
 
 A few long rows cannot fill a GPU. Each is then cut into parts, and a second launch chooses among the parts' winners.
 """
@@ -20,7 +21,8 @@ from pallas_kernels.paging import Rows, RowsRef, load_slots, scores_row
 ABSENT = tl.constexpr(-(2**31) + 1)  # ranks under every score
 _PART = tl.constexpr(8)  # a row of up to this many times k is not worth cutting
 _MOST_PARTS = 8  # with more, the last could be shorter than k
-_MOST_CANDIDATES = 2**14  # that `_choose` can count
+_MOST_CANDIDATES = tl.constexpr(2**14)  # that `_best` can count
+_GUESSES = tl.constexpr(14)
 
 
 def top_k_slots(
@@ -36,7 +38,7 @@ def top_k_slots(
     tokens, capacity = scores.shape
     block = max(triton.next_power_of_2(k), 32)
     tiles = backend.tiles("top_k", tokens=tokens, k=k)
-    most = min(_MOST_PARTS, max(_MOST_CANDIDATES // block, 1))
+    most = min(_MOST_PARTS, max(_MOST_CANDIDATES.value // block, 1))
     splits = min(tiles.get("splits", 1), triton.cdiv(capacity, _PART.value * block), most)
     common = {"scores": scores, "rows": rows.ref(), "K": k, "BLOCK": block, "SPLITS": splits}
     results = launch(
@@ -91,37 +93,58 @@ def _load_run(scores: tl.tensor, first: tl.tensor, length: tl.tensor, SIZE: tl.c
 
 
 @triton.jit
+def _as_score(rank: tl.tensor) -> tl.tensor:
+    return tl.where(rank < 0, -1.0, 1.0) * tl.abs(rank).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _find_bar(ranks: tl.tensor, K: tl.constexpr, SLACK: tl.constexpr) -> tl.tensor:
-    """By bisection, a rank that K to K + SLACK entries reach; or, if ties allow none, the K-th largest."""
+    """A rank that K to K + SLACK entries reach; or, if ties allow none, the K-th largest.
+
+    False position (the Illinois rule) takes half as many rounds as bisection, which follows it to bound the worst case.
+    """
+    AIM: tl.constexpr = K + SLACK / 2
     high = tl.max(ranks) + 1
     low = tl.min(tl.where(ranks == ABSENT, high, ranks))
     reached = tl.sum((ranks >= low).to(tl.int32))
+    excess, lack, rounds, rose = reached - AIM, AIM + 0.0, 0, -1
     while (reached > K + SLACK) & (low + 1 < high):
+        guess = as_rank(_as_score(low) + (_as_score(high) - _as_score(low)) * (excess / (excess + lack)))
         middle = (low & high) + ((low ^ high) >> 1)  # their mean, without overflow
+        middle = tl.where((guess > low) & (guess < high) & (rounds < _GUESSES), guess, middle)
         count = tl.sum((ranks >= middle).to(tl.int32))
-        low, reached = tl.where(count >= K, middle, low), tl.where(count >= K, count, reached)
-        high = tl.where(count >= K, high, middle)
+        rises = count >= K
+        low, reached = tl.where(rises, middle, low), tl.where(rises, count, reached)
+        high, kept = tl.where(rises, high, middle), tl.where(rises.to(tl.int32) == rose, 0.5, 1.0)
+        excess, lack = tl.where(rises, count - AIM, excess * kept), tl.where(rises, lack * kept, AIM - count)
+        rounds, rose = rounds + 1, rises.to(tl.int32)
     return low
+
+
+@triton.jit
+def _best(ranks: tl.tensor, K: tl.constexpr) -> "tuple[tl.tensor, ...]":
+    """Which are the best K, the place of each among those, and the bar they cleared."""
+    tl.static_assert(ranks.shape[0] <= _MOST_CANDIDATES)
+    bar = _find_bar(ranks, K, 0)
+    above, level = (ranks > bar).to(tl.int32), (ranks == bar).to(tl.int32)
+    room = K - tl.sum(above)
+    running = tl.cumsum(above + (level << 16), 0)  # two counts in one scan
+    levels = running >> 16
+    chosen = (ranks > bar) | ((ranks == bar) & (levels <= room))
+    return chosen, (running & 0xFFFF) + tl.minimum(levels, room) - 1, bar
 
 
 @triton.jit
 def _choose(
     scores: tl.tensor, candidates: tl.tensor, count: tl.tensor, K: tl.constexpr, SIZE: tl.constexpr
 ) -> "tuple[tl.tensor, ...]":
-    """The candidates' positions, which are the best K, the place of each among those, and the bar they cleared."""
-    tl.static_assert(SIZE < 2**15)
+    """The candidates' positions, and the `_best` of them."""
     tl.debug_barrier()  # other threads wrote the list
     listed = tl.arange(0, SIZE) < count
     positions = tl.load(candidates + tl.arange(0, SIZE), listed, 0)
-    ranks = _load_ranks(scores, positions, listed)
-    bar = _find_bar(ranks, K, 0)
-    above, level = (ranks > bar).to(tl.int32), (ranks == bar).to(tl.int32)
-    room = K - tl.sum(above)
-    running = tl.cumsum(above + (level << 16), 0)  # two counts in one scan
-    levels = running >> 16
+    chosen, places, bar = _best(_load_ranks(scores, positions, listed), K)
     tl.debug_barrier()  # the caller may overwrite the list
-    chosen = (ranks > bar) | ((ranks == bar) & (levels <= room))
-    return positions, chosen, (running & 0xFFFF) + tl.minimum(levels, room) - 1, bar
+    return positions, chosen, places, bar
 
 
 @triton.jit
@@ -185,6 +208,11 @@ def top_k_kernel(
     if length <= K:
         lanes = tl.arange(0, BLOCK)
         tl.store(out + lanes, _seen_slots(rows, sequence, lanes, tokens), lanes < K)
+        return
+    SHORT: tl.constexpr = min(4 * BLOCK, _MOST_CANDIDATES)
+    if length <= SHORT:
+        best, order, _bar = _best(_load_run(scores_row(scores, rows, row), 0, length, SHORT), K)
+        tl.store(out + order, load_slots(rows, sequence, tl.arange(0, SHORT), tl.arange(0, SHORT) < length), best)
         return
 
     share = tl.cdiv(length, parts * 16) * 16

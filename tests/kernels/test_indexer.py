@@ -94,7 +94,7 @@ def score_patterns(random, capacity, k):
 
 def test_top_k_is_exact_and_breaks_ties_by_position(pair, size):
     random, k = Random(), size.top_k
-    lengths = [1, k - 1, k, k + 1, 4 * k, 27 * k + 5]
+    lengths = [1, k - 1, k, k + 1, 4 * k, 7 * k, 27 * k + 5]
     patterns = score_patterns(random, -(-max(lengths) // 64) * 64, k)
     rows = random.rows([1] * len(lengths) * len(patterns), lengths * len(patterns), padding=1)
     scores = np.concatenate([np.repeat(patterns, len(lengths), axis=0), patterns[:1]])
