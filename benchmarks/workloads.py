@@ -14,7 +14,7 @@ from glmjax.checkpoint.formats import SCALE_BLOCK
 from glmjax.checkpoint.synthetic import uniform_noise
 from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend
-from pallas_kernels.expert_down import expert_down, weighted_sum
+from pallas_kernels.expert_down import expert_down
 from pallas_kernels.grouping import group_by_expert
 from pallas_kernels.indexer import IndexQueries
 from pallas_kernels.linear import linear
@@ -170,9 +170,9 @@ def experts(backend: Backend, tokens: int, mxfp4: bool = False) -> Workload:
 
     def operation(backend: Backend, x: Activations, routing: Routing, weights: list[Weights]) -> Array:
         gate, up, down = (each.matrix() for each in weights)
-        groups = group_by_expert(backend, routing.experts, EXPERTS)
+        groups = group_by_expert(backend, routing.experts, gate)
         hidden = expert_swiglu(backend, x, groups, gate, up, Forms.read_by(backend, [down]))
-        return weighted_sum(backend, expert_down(backend, hidden, groups, down), routing, None)
+        return expert_down(backend, hidden, groups, down, routing)
 
     chosen = np.random.default_rng(0).random((tokens, EXPERTS)).argsort(axis=1)[:, :PER_TOKEN].astype(np.int32)
     routing = Routing(jnp.asarray(chosen), jnp.full(chosen.shape, 1 / PER_TOKEN, jnp.float32))

@@ -13,8 +13,8 @@ from jaxtyping import Array, Float, Shaped
 from pallas_kernels import fp4
 from pallas_kernels.backend import Backend
 from pallas_kernels.fp4 import quantize_groups
-from pallas_kernels.launcher import Output, launch
-from pallas_kernels.stacks import WHOLE, Matrix, WeightFormat, apply_scales
+from pallas_kernels.launcher import InPlace, Output, launch
+from pallas_kernels.stacks import WHOLE, Matrix, MatrixRef, WeightFormat, apply_scales
 
 _TINY = tl.constexpr(1e-10)  # keeps the scale of an all-zero group finite
 _WHOLE = tl.constexpr(WHOLE)
@@ -122,6 +122,11 @@ class Forms:
             scales = Output((tokens, triton.cdiv(width, self.group)), jnp.uint8 if self.packed else jnp.float32)
         return ActivationsRef(wide, codes, scales, width, self.group or 0, backend.fp8_max, self.packed)
 
+    def in_place(self, backend: Backend, x: Activations) -> ActivationsRef:
+        """For a kernel that overwrites some rows of `x`, which has these forms."""
+        held = jax.tree.map(lambda array: InPlace(array, array.dtype), x)
+        return self.outputs(backend, *x.shape)._replace(wide=held.wide, codes=held.codes, scales=held.scales)
+
 
 def quantize(
     backend: Backend, values: Float[Array, "tokens width"], group: int
@@ -141,6 +146,12 @@ def quantize_rows(values: tl.tensor, FP8: tl.constexpr, FP8_MAX: tl.constexpr) -
     values = values.to(tl.float32)
     largest = tl.maximum(tl.max(tl.abs(values), axis=-1), _TINY)
     return (values * tl.expand_dims(tl.div_rn(FP8_MAX, largest), -1)).to(FP8), largest * (1 / FP8_MAX)
+
+
+@triton.jit
+def input_scales(x: ActivationsRef, rows: tl.tensor, weight: MatrixRef) -> tl.tensor:
+    """Pointers to these rows' scales, as they were made for `weight`."""
+    return x.scales + rows * ((x.WIDTH + weight.SCALE_INPUTS - 1) // weight.SCALE_INPUTS)
 
 
 @triton.jit

@@ -11,35 +11,47 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.grouping import Groups, GroupsRef, load_assignments, load_block, map_blocks
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.matmul import accumulated, contract, load_inputs, multiply_add, new_accumulator, project, store_tile
+from pallas_kernels.matvec import row_terms
 from pallas_kernels.pallas import multiplies
 from pallas_kernels.router import Routing
 from pallas_kernels.stacks import Matrix, MatrixRef, matrix_entry
 
 
 def expert_down(
-    backend: Backend, hidden: Activations, groups: Groups, down: Matrix
-) -> Float[Array, "tokens per_token width"]:
-    """From the order of `groups` back to token order. The rows of padding tokens are garbage."""
-    shape = (groups.order.size // groups.per_token, groups.per_token, down.outputs)
+    backend: Backend,
+    hidden: Activations,
+    groups: Groups,
+    down: Matrix,
+    routing: Routing,
+    shared: Float[Array, "tokens width"] | None = None,
+) -> Float[Array, "tokens width"]:
+    """From the order of `groups` to the `weighted_sum` of each token. With blocks of one, that takes one launch."""
+    shape = (*routing.experts.shape, down.outputs)
     if backend.pallas and multiplies(down.format):
         from pallas_kernels.pallas import experts
 
-        return experts.expert_down(backend, hidden, groups, down).reshape(shape)
+        return weighted_sum(backend, experts.expert_down(backend, hidden, groups, down).reshape(shape), routing, shared)
     if backend.kernels == "xla":
-        return _down_reference(backend, hidden, groups, down).reshape(shape)
+        return weighted_sum(backend, _down_reference(backend, hidden, groups, down).reshape(shape), routing, shared)
 
     tiles = backend.tiles("expert_down", tokens=shape[0], weight_bits=down.format.bits)
-    return launch(
+    programs = triton.cdiv(down.outputs, tiles["block_n"] * tiles["run"])
+    inputs = {"hidden": hidden.made_for(backend, down.format).ref(backend), "down": down.ref(tiles)}
+    if groups.block_size == 1:
+        out, grid = Output((shape[0], down.outputs), backend.dtype), (programs, shape[0])
+        terms = {"routing": routing, "shared": shared, "PER_TOKEN": groups.per_token}
+        return launch(backend, down_and_sum_kernel, grid, tiles, **inputs, **terms, out=out)["out"]
+    outputs = launch(
         backend,
         expert_down_kernel,
-        (triton.cdiv(down.outputs, tiles["block_n"] * tiles["run"]), groups.block_count),
+        (programs, groups.block_count),
         tiles,
-        hidden=hidden.made_for(backend, down.format).ref(backend),
+        **inputs,
         groups=groups.ref(),
-        down=down.ref(tiles),
         out=Output(shape, backend.dtype),
         BLOCK_M=groups.block_size,
     )["out"]
+    return weighted_sum(backend, outputs, routing, shared)
 
 
 def weighted_sum(
@@ -100,7 +112,7 @@ def expert_down_kernel(
     first = tl.program_id(0) * RUN * BLOCK_N
     stop = tl.minimum(first + RUN * BLOCK_N, down.OUTPUTS)
     STEPS: tl.constexpr = (down.INPUTS + down.STEP - 1) // down.STEP
-    if STEPS <= 2 and BLOCK_M > 1:
+    if STEPS <= 2:
         # A shard this narrow leaves no loop over inputs to overlap loads in. So the activations stay on chip, and
         # the loop that is pipelined runs over output tiles.
         lower, lower_scales = load_inputs(hidden, places, live, down, 0)
@@ -115,6 +127,57 @@ def expert_down_kernel(
         for first_output in range(first, stop, BLOCK_N):
             values = project(hidden, places, live, down, entry, first_output, BLOCK_N, NUM_STAGES)
             store_tile(out_rows, live, first_output, values, down.OUTPUTS)
+
+
+@triton.jit
+def down_and_sum_kernel(
+    hidden: ActivationsRef,
+    down: MatrixRef,
+    routing: Routing,
+    shared: tl.tensor,
+    out: tl.tensor,
+    PER_TOKEN: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    token = tl.program_id(1)
+    start, stop = token * PER_TOKEN, (token + 1) * PER_TOKEN
+    ROWS: tl.constexpr = (
+        triton.next_power_of_2(PER_TOKEN + 1) // 2
+    )  # so that 8 experts and a shared one need no padding
+    for tile in range(RUN):
+        first_output = (tl.program_id(0) * RUN + tile) * BLOCK_N
+        terms = _weighted_terms(hidden, down, routing, start, stop, first_output, BLOCK_N, ROWS)
+        if PER_TOKEN > ROWS:
+            REST: tl.constexpr = triton.next_power_of_2(PER_TOKEN - ROWS)
+            rest = _weighted_terms(hidden, down, routing, start + ROWS, stop, first_output, BLOCK_N, REST)
+            total = tl.sum(terms, 1) + tl.sum(rest, 1)
+        else:
+            total = tl.sum(terms, 1)
+        outputs = first_output + tl.arange(0, BLOCK_N)
+        if shared is not None:
+            total += tl.load(shared + token * down.OUTPUTS + outputs, outputs < down.OUTPUTS, 0.0).to(tl.float32)
+        tl.store(out + token * down.OUTPUTS + outputs, total, outputs < down.OUTPUTS)
+
+
+@triton.jit
+def _weighted_terms(
+    hidden: ActivationsRef,
+    down: MatrixRef,
+    routing: Routing,
+    first: tl.tensor,
+    stop: tl.tensor,
+    first_output: tl.tensor,
+    BLOCK_N: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tl.tensor:
+    """[outputs, terms] for ROWS assignments from `first` on. One to no expert has garbage for its hidden values."""
+    assignments = tl.minimum(first + tl.arange(0, ROWS), stop - 1)
+    experts, weights = tl.load(routing.experts + assignments), tl.load(routing.weights + assignments)
+    terms = row_terms(hidden, assignments, down, matrix_entry(down, tl.maximum(experts, 0)), first_output, BLOCK_N)
+    real = (experts >= 0) & (first + tl.arange(0, ROWS) < stop)
+    terms = tl.where(real[:, None, None], terms * weights[:, None, None], 0.0)
+    return terms.permute(1, 0, 2).reshape(BLOCK_N, ROWS * terms.shape[2])
 
 
 @triton.jit

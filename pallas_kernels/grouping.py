@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
+from pallas_kernels.stacks import Matrix
 
 
 class GroupsRef(NamedTuple):
@@ -46,16 +47,16 @@ class Groups:
         return GroupsRef(self.order if self.block_size > 1 else self.blocks, self.blocks, self.per_token)
 
 
-def group_by_expert(backend: Backend, experts: Int32[Array, "tokens per_token"], expert_count: int) -> Groups:
-    """Assignments to expert -1 are left out."""
-    tokens, per_token = experts.shape
+def group_by_expert(backend: Backend, experts: Int32[Array, "tokens per_token"], weights: Matrix) -> Groups:
+    """For the experts that `weights` holds. Assignments to expert -1 are left out."""
+    (tokens, per_token), expert_count = experts.shape, weights.experts
     if backend.kernels == "xla":
         block_size = min(triton.next_power_of_2(triton.cdiv(2 * experts.size, expert_count)), 256)
         if backend.pallas:  # a block is one side of a matrix tile
             block_size = min(max(block_size, 16), 64)
         return reference(experts, expert_count, block_size)
 
-    tiles = backend.tiles("group_by_expert", tokens=tokens)
+    tiles = backend.tiles("group_by_expert", tokens=tokens, weight_bits=weights.format.bits)
     if tiles["block_m"] == 1:
         return Groups(jnp.arange(experts.size), experts.reshape(-1, 1), 1, per_token)
     block_count = _block_count(experts.size, expert_count, tiles["block_m"])

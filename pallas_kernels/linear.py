@@ -20,7 +20,12 @@ def linear(
 ) -> list[Float[Array, "tokens outputs"]]:
     """x @ weight.T for each weight, as `dtype` or else the activations' type. `x` may be one input for each."""
     dtype = dtype or backend.dtype
-    partials = linear_partials(backend, x, weights, dtype)
+    return sum_partials(linear_partials(backend, x, weights, dtype), dtype)
+
+
+def sum_partials(
+    partials: Sequence[Float[Array, "splits tokens outputs"]], dtype: np.dtype
+) -> list[Float[Array, "tokens outputs"]]:
     return [terms[0] if len(terms) == 1 else terms.sum(axis=0).astype(dtype) for terms in partials]
 
 

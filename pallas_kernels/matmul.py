@@ -1,7 +1,7 @@
 """The inner loop of every projection: a tile of activations times a tile of weights, in any weight format.
 
 With fewer than 64 tokens a tile is accumulated transposed, so the weights fill the long side of the matrix instruction.
-A tile of one token uses no matrix instruction: it is bound by latency, so it asks for all its weights at once instead.
+A tile of one token is left to `matvec`.
 """
 
 import jax
@@ -10,11 +10,10 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
-from pallas_kernels.activations import ActivationsRef, quantize_rows
-from pallas_kernels.matmul_fp4 import load_fp4_inputs, multiply_add_fp4, project_row_fp4
+from pallas_kernels.activations import ActivationsRef, input_scales, quantize_rows
+from pallas_kernels.matmul_fp4 import load_fp4_inputs, multiply_add_fp4
+from pallas_kernels.matvec import row_terms
 from pallas_kernels.stacks import MatrixRef, matrix_rows, scale_column, scale_rows
-
-_ROW_INPUTS = tl.constexpr(8192)  # that a one-token tile multiplies at a time
 
 
 def contract(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -72,13 +71,8 @@ def load_inputs(
     elif x.codes is None:
         return quantize_rows(tl.load(x.wide + offsets, mask, 0.0), weight.data.dtype.element_ty, x.FP8_MAX)
     else:
-        scales = tl.load(_input_scales(x, rows, weight) + scale_column(weight, step), live, 0.0)
+        scales = tl.load(input_scales(x, rows, weight) + scale_column(weight, step), live, 0.0)
         return tl.load(x.codes + offsets, mask, 0.0), scales
-
-
-@triton.jit
-def _input_scales(x: ActivationsRef, rows: tl.tensor, weight: MatrixRef) -> tl.tensor:
-    return x.scales + rows * ((x.WIDTH + weight.SCALE_INPUTS - 1) // weight.SCALE_INPUTS)
 
 
 @triton.jit
@@ -150,10 +144,8 @@ def project(
 ) -> tl.tensor:
     """x[rows] @ weight[entry, first_output : first_output + BLOCK_N].T, over one of SPLITS shares of the inputs."""
     tl.static_assert(SPLITS == 1 or rows.shape[0] > 1)
-    if rows.shape[0] == 1 and weight.PACKED:
-        return project_row_fp4(x, rows, weight, entry, first_output, BLOCK_N)
-    elif rows.shape[0] == 1:
-        return _project_row(x, rows, weight, entry, first_output, BLOCK_N, QUANTIZE)
+    if rows.shape[0] == 1:
+        return tl.sum(row_terms(x, rows, weight, entry, first_output, BLOCK_N, QUANTIZE), 2)
     else:
         start, stop = share_of_steps(weight, split, SPLITS)
         accumulator = new_accumulator(weight, rows.shape[0], BLOCK_N)
@@ -199,46 +191,6 @@ def project_halves(
         a, a_scales = load_inputs(x, lower_rows, live, weight, step)
         lower = multiply_add(lower, a, a_scales, weight, entry, first_output, step)
     return accumulated(upper, weight, HALF), accumulated(lower, weight, HALF)
-
-
-@triton.jit
-def _project_row(
-    x: ActivationsRef,
-    row: tl.tensor,
-    weight: MatrixRef,
-    entry: tl.tensor,
-    first_output: tl.tensor,
-    BLOCK_N: tl.constexpr,
-    QUANTIZE: tl.constexpr,
-) -> tl.tensor:
-    """One token, on tiles of [steps, outputs, inputs of a step]."""
-    STEPS: tl.constexpr = (weight.INPUTS + weight.STEP - 1) // weight.STEP
-    RUN: tl.constexpr = min(triton.next_power_of_2(STEPS), _ROW_INPUTS // weight.STEP)
-    row = row.to(tl.int64)[:, None, None]
-    outputs = tl.minimum(first_output + tl.arange(0, BLOCK_N), weight.OUTPUTS - 1)[None, :, None]
-    scaled_outputs = first_output if QUANTIZE and weight.SCALE_OUTPUTS % BLOCK_N == 0 else outputs
-    total = tl.zeros((RUN, BLOCK_N, 1), tl.float32)
-    for first in tl.static_range(0, STEPS, RUN):
-        steps = first + tl.arange(0, RUN)[:, None, None]
-        inputs = steps * weight.STEP + tl.arange(0, weight.STEP)[None, None, :]
-        real = inputs < weight.INPUTS
-        w = tl.load(matrix_rows(weight, entry, outputs) + inputs, real, 0.0)
-        if weight.scales is None:
-            w, scales = w.to(tl.bfloat16), 1.0
-        else:
-            scales = tl.load(
-                scale_rows(weight, entry, scaled_outputs) + scale_column(weight, steps), steps < STEPS, 0.0
-            )
-        if weight.scales is None or not QUANTIZE:
-            a = tl.load(x.wide + row * x.WIDTH + inputs, real, 0.0)
-        elif x.codes is None:
-            a, a_scales = quantize_rows(tl.load(x.wide + row * x.WIDTH + inputs, real, 0.0), w.dtype, x.FP8_MAX)
-            scales *= a_scales[:, :, None]
-        else:
-            a = tl.load(x.codes + row * x.WIDTH + inputs, real, 0.0)
-            scales *= tl.load(_input_scales(x, row, weight) + scale_column(weight, steps), steps < STEPS, 0.0)
-        total += tl.sum(w.to(tl.float32) * a.to(tl.float32), 2, keep_dims=True) * scales
-    return tl.sum(total, 0).reshape(1, BLOCK_N)
 
 
 @triton.jit

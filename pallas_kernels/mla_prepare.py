@@ -30,8 +30,12 @@ def prepare_mla(
     slots: Int32[Array, " tokens"],
     cache: PagedCache,
     layer: Layer,
+    skipped: Int32[Array, " tokens"] | None = None,
 ) -> tuple[Float[Array, "tokens heads latent+rope"], PagedCache]:
-    """An FP8 cache has no scales: its values are clipped to the type's range."""
+    """An FP8 cache has no scales: its values are clipped to the type's range.
+
+    Where `skipped` is 1, a query's latent part may be garbage.
+    """
     tokens, heads, _ = queries.shape
     latent, has_rope = kv_b.inputs, rotary is not None
     nope = queries.shape[2] - (keys.shape[1] - latent)
@@ -59,6 +63,7 @@ def prepare_mla(
         norm_weight=norm_weight,
         rotary=rotary,
         slots=slots,
+        skipped=skipped,
         cache=cache.ref(layer, writable=True),
         out=Output((tokens, heads, keys.shape[1]), backend.dtype),
         tokens=np.int32(tokens),
@@ -80,6 +85,7 @@ def prepare_mla_kernel(
     norm_weight: Vector,
     rotary: Rotary,
     slots: tl.tensor,
+    skipped: tl.tensor,
     cache: CacheRef,
     out: tl.tensor,
     tokens: tl.tensor,
@@ -106,7 +112,8 @@ def prepare_mla_kernel(
         source = queries + (rows * HEADS + head) * (NOPE + ROPE)
         target = out + (rows * HEADS + head) * cache.WIDTH
         if tile < TILES - ROPE_TILES:
-            _absorb(source, target, kv_b, head * (kv_b.OUTPUTS // HEADS), tile * BLOCK_N, NOPE, BLOCK_N)
+            if skipped is None or tl.min(tl.load(skipped + rows)) == 0:
+                _absorb(source, target, kv_b, head * (kv_b.OUTPUTS // HEADS), tile * BLOCK_N, NOPE, BLOCK_N)
         elif ROPE > 0:
             _rotate_into(source + NOPE, target + LATENT, True, rotary, rows, ROPE, None)
     else:

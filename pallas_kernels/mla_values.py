@@ -3,7 +3,7 @@
 import numpy as np
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.activations import Activations, ActivationsRef, Forms, store_activations
 from pallas_kernels.backend import Backend
@@ -13,9 +13,14 @@ from pallas_kernels.stacks import Matrix, MatrixRef, matrix_entry
 
 
 def expand_values(
-    backend: Backend, mixed: Float[Array, "tokens heads latent"], kv_b: Matrix, head_width: int, forms: Forms
+    backend: Backend,
+    mixed: Float[Array, "tokens heads latent"],
+    kv_b: Matrix,
+    head_width: int,
+    forms: Forms,
+    skipped: Int32[Array, " tokens"] | None = None,
 ) -> Activations:
-    """Returns [tokens, heads * head_width]."""
+    """Returns [tokens, heads * head_width], which may be garbage in the rows where `skipped` is 1."""
     tokens, heads, latent = mixed.shape
     if backend.kernels == "xla":
         value_up = kv_b.dequantize(backend.dtype).reshape(heads, -1, latent)[:, -head_width:]
@@ -30,6 +35,7 @@ def expand_values(
         tiles,
         mixed=Activations(mixed.reshape(-1, latent)).ref(backend),
         kv_b=kv_b.ref(),
+        skipped=skipped,
         out=forms.in_tiles_of(block_n).in_tiles_of(head_width).outputs(backend, tokens, heads * head_width),
         tokens=np.int32(tokens),
         HEADS=heads,
@@ -42,6 +48,7 @@ def expand_values(
 def expand_values_kernel(
     mixed: ActivationsRef,
     kv_b: MatrixRef,
+    skipped: tl.tensor,
     out: ActivationsRef,
     tokens: tl.tensor,
     HEADS: tl.constexpr,
@@ -55,5 +62,9 @@ def expand_values_kernel(
     rows = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
     first_output = (head + 1) * (kv_b.OUTPUTS // HEADS) - WIDTH + first
     live, entry = rows < tokens, matrix_entry(kv_b)
+    if skipped is not None:
+        live = tl.load(skipped + rows, live, 1) == 0
+        if tl.max(live.to(tl.int32)) == 0:
+            return
     values = project(mixed, rows * HEADS + head, live, kv_b, entry, first_output, BLOCK_N, NUM_STAGES, QUANTIZE=False)
     store_activations(out, rows, live, head * WIDTH + first, (head + 1) * WIDTH, values)

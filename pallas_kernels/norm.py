@@ -55,15 +55,34 @@ def rms_norm_kernel(
     out: ActivationsRef,
     EPS: tl.constexpr,
 ) -> None:
-    token = tl.program_id(0).to(tl.int64)
+    store_norm(x, residual, weight, total, out, tl.program_id(0).to(tl.int64), EPS)
+
+
+@triton.jit
+def store_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: Vector,
+    total: tl.tensor,
+    out: ActivationsRef,
+    token: tl.tensor,
+    EPS: tl.constexpr,
+) -> None:
     columns = row_columns(out)
     offsets, mask = token * out.WIDTH + columns, columns < out.WIDTH
     gain = load_vector(weight, columns, out.WIDTH)
+    values = add_residual(x, residual, offsets, mask)
+    if residual is not None:
+        tl.store(total + offsets, values, mask)
+    store_row(out, token, columns, normalize_row(values, gain, out.WIDTH, EPS))
+
+
+@triton.jit
+def add_residual(x: tl.tensor, residual: tl.tensor, offsets: tl.tensor, mask: tl.tensor) -> tl.tensor:
     values = tl.load(x + offsets, mask, 0.0)
     if residual is not None:
         values = (values.to(tl.float32) + tl.load(residual + offsets, mask, 0.0).to(tl.float32)).to(tl.bfloat16)
-        tl.store(total + offsets, values, mask)
-    store_row(out, token, columns, normalize_row(values, gain, out.WIDTH, EPS))
+    return values
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""The MoE router: FP32 logits from BF16 inputs, then the best experts by sigmoid score plus bias."""
+"""The MoE router: from the terms of FP32 logits, the best experts by sigmoid score plus bias."""
 
 from typing import NamedTuple
 
@@ -8,11 +8,9 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.activations import Activations
-from pallas_kernels.backend import FLOAT32, Backend
+from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
-from pallas_kernels.linear import linear_partials
-from pallas_kernels.stacks import Matrix, Vector, load_vector
+from pallas_kernels.stacks import Vector, load_vector
 from pallas_kernels.top_k import ABSENT, as_rank
 
 
@@ -29,10 +27,13 @@ class RoutingRule(NamedTuple):
 
 
 def route(
-    backend: Backend, x: Activations, lengths: Int32[Array, " tokens"], gate: Matrix, bias: Vector, rule: RoutingRule
+    backend: Backend,
+    logits: Float[Array, "splits tokens experts"],
+    lengths: Int32[Array, " tokens"],
+    bias: Vector,
+    rule: RoutingRule,
 ) -> Routing:
     """The bias decides which experts are chosen and has no part in their weights. A length of 0 marks padding."""
-    (logits,) = linear_partials(backend, x, [gate], FLOAT32)
     if backend.kernels == "xla":
         return _reference(logits.sum(axis=0), lengths, bias, rule)
 

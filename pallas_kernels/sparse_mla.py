@@ -17,7 +17,7 @@ from pallas_kernels.matmul import contract, tile_width
 from pallas_kernels.paging import CacheRef, PagedCache, first_slot
 from pallas_kernels.stacks import Layer
 
-_NO_KEY = tl.constexpr(-1e30)  # finite, so a row or split without keys gives zeros and not NaN
+NO_KEY = tl.constexpr(-1e30)  # finite, so a row or split without keys gives zeros and not NaN
 
 
 def sparse_mla(
@@ -30,8 +30,12 @@ def sparse_mla(
     latent: int,
     scale: float,
     pool: int = 1,
+    skipped: Int32[Array, " tokens"] | None = None,
 ) -> Float[Array, "tokens heads latent"]:
-    """`selected` is as `top_k_slots` gives it: each entry stands for `pool` adjacent slots of the cache."""
+    """`selected` is as `top_k_slots` gives it: each entry stands for `pool` adjacent slots of the cache.
+
+    The result may be garbage in the rows where `skipped` is 1.
+    """
     if backend.kernels == "xla":
         return _reference(backend, queries, selected_slots(selected, lengths, pool), cache, layer, latent, scale)
 
@@ -48,6 +52,7 @@ def sparse_mla(
         queries=queries,
         selected=selected,
         lengths=lengths,
+        skipped=skipped,
         cache=cache.ref(layer),
         out=Output((tokens, heads, splits, latent), jnp.float32 if splits > 1 else backend.dtype),
         out_log_sums=Output((tokens, heads, splits), jnp.float32) if splits > 1 else None,
@@ -99,7 +104,7 @@ def _reference(
     def one_token(token: tuple[Float[Array, "heads latent+rope"], Int32[Array, " k"]]) -> Float[Array, "heads latent"]:
         query, slots = token
         keys = cache.read(layer, slots, backend.dtype)
-        scores = jnp.where(slots >= 0, contract("hd,kd->hk", query, keys) * scale, _NO_KEY.value)
+        scores = jnp.where(slots >= 0, contract("hd,kd->hk", query, keys) * scale, NO_KEY.value)
         return contract("hk,kc->hc", jax.nn.softmax(scores).astype(backend.dtype), keys[:, :latent])
 
     return jax.lax.map(one_token, (queries, selected), batch_size=512).astype(backend.dtype)
@@ -132,6 +137,7 @@ def sparse_mla_kernel(
     queries: tl.tensor,
     selected: tl.tensor,
     lengths: tl.tensor,
+    skipped: tl.tensor,
     cache: CacheRef,
     out: tl.tensor,
     out_log_sums: tl.tensor,
@@ -148,6 +154,8 @@ def sparse_mla_kernel(
     NUM_STAGES: tl.constexpr,
 ) -> None:
     token, split = tl.program_id(0).to(tl.int64), tl.program_id(2)
+    if skipped is not None and tl.load(skipped + token) > 0:
+        return
     heads = tl.program_id(1) * BLOCK_H + tl.arange(0, BLOCK_H)
     live = (heads < HEADS)[:, None]
     query = _load_pieces(
@@ -158,7 +166,7 @@ def sparse_mla_kernel(
     count = tl.minimum(length, K) if POOL == 1 else tl.minimum(length // POOL, K - 1) * POOL + length % POOL
     share = tl.cdiv(tl.cdiv(count, BLOCK_N), SPLITS) * BLOCK_N
     rows = cache.data + first_slot(cache) * cache.WIDTH
-    largest = tl.full((BLOCK_H,), _NO_KEY, tl.float32)
+    largest = tl.full((BLOCK_H,), NO_KEY, tl.float32)
     totals = tl.zeros((BLOCK_H, BLOCK_N), tl.float32)
     mixed = ()
     for _ in tl.static_range(0, LATENT, BLOCK_K):
@@ -172,7 +180,7 @@ def sparse_mla_kernel(
         scores = tl.zeros((BLOCK_H, BLOCK_N), tl.float32)
         for piece in tl.static_range(len(keys)):
             scores = tl.dot(query[piece], tl.trans(keys[piece]), scores)
-        scores = tl.where((entries < count)[None, :], scores * SCALE, _NO_KEY)
+        scores = tl.where((entries < count)[None, :], scores * SCALE, NO_KEY)
         raised = tl.maximum(largest, tl.max(scores, axis=1))
         decay = tl.exp2(largest - raised)[:, None]
         weights = tl.exp2(scores - raised[:, None])

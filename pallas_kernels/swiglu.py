@@ -21,6 +21,7 @@ from pallas_kernels.matmul import (
     share_of_steps,
     store_tile,
 )
+from pallas_kernels.matvec import row_terms
 from pallas_kernels.pallas import multiplies
 from pallas_kernels.stacks import Matrix, MatrixRef, matrix_entry
 from pallas_kernels.tiles import Tiles
@@ -142,7 +143,12 @@ def swiglu_kernel(
         rows = load_assignments(groups, places, live) // groups.PER_TOKEN
 
     entry = matrix_entry(gate, expert)  # of `up` as well
-    if gate.data.dtype == up.data.dtype and BLOCK_M > 1:  # one pass over x serves both
+    if BLOCK_M == 1:
+        tl.static_assert(SPLITS == 1)
+        gated = row_terms(x, rows, gate, entry, first_output, BLOCK_N)
+        lifted = row_terms(x, rows, up, entry, first_output, BLOCK_N)
+        gated, lifted = tl.sum(gated, 2), tl.sum(lifted, 2)
+    elif gate.data.dtype == up.data.dtype:  # one pass over x serves both
         gated, lifted = new_accumulator(gate, BLOCK_M, BLOCK_N), new_accumulator(up, BLOCK_M, BLOCK_N)
         start, stop = share_of_steps(gate, split, SPLITS)
         for step in tl.range(start, stop, num_stages=NUM_STAGES):

@@ -111,7 +111,8 @@ def test_the_quick_all_reduce_builds(quick_sharding):
 def test_those_programs_hold_every_kernel(quick_sharding):
     models = rank("gfx950", sharding=quick_sharding), rank("gfx950", **FLASH, **DRAFTS), rank("gfx950", **FLASH, **PTPC)
     steps = [PREFILL, Shape(64, 16, None)]
-    launched = {launch.name for model in models for _, launch in step_launches(*model, steps)}
+    launches = [*(step_launches(*model, steps) for model in models), step_launches(*models[0], [Shape(1, 1, 1)])]
+    launched = {launch.name for each in launches for _, launch in each}
     assert launched == all_kernels() - {"quantize_kernel"}
 
 

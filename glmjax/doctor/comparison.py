@@ -18,8 +18,8 @@ from pallas_kernels.activations import Forms
 from pallas_kernels.backend import Backend
 
 # Each backend lays these results out in its own way. They are judged by what the operation that reads them gives.
-_INTERMEDIATE = ("group_by_expert", "expert_swiglu", "expert_down")
-_WITHOUT_KERNEL = ("partition",)
+_INTERMEDIATE = ("group_by_expert", "expert_swiglu")
+_WITHOUT_KERNEL = ("partition", "plan_dense")
 
 
 class Finding(NamedTuple):

@@ -12,6 +12,7 @@ from pallas_kernels.codec import decode
 from pallas_kernels.history import Ring
 from pallas_kernels.indexer import IndexQueries
 from pallas_kernels.kda import KDAState
+from pallas_kernels.norm_linear import Projected
 from pallas_kernels.paging import PagedCache
 from pallas_kernels.router import Routing
 from pallas_kernels.stacks import apply_scales, from_storage
@@ -44,6 +45,8 @@ def limit_of(forms: Forms) -> float:
 
 def distances(operation: str, arguments: dict[str, Any], actual: Any, expected: Any) -> Iterator[Distance]:
     """One for each array of the result."""
+    if operation in ("linear_partials", "norm_linear"):
+        actual, expected = _summed(actual), _summed(expected)
     actual = _without_freedoms(operation, arguments, actual, expected)
     parts = (jax.tree.leaves(each, is_leaf=lambda node: isinstance(node, _PARTS)) for each in (actual, expected))
     for mine, theirs in zip(*parts, strict=True):
@@ -52,7 +55,16 @@ def distances(operation: str, arguments: dict[str, Any], actual: Any, expected: 
         befores = [value for value in arguments.values() if isinstance(mine, _STATES) and type(value) is type(mine)]
         for arrays in zip(*(_values(part, arguments) for part in (mine, theirs, *befores)), strict=True):
             values, limits = zip(*arrays, strict=True)
+            if not befores and (skipped := arguments.get("skipped")) is not None:  # rows that another kernel writes
+                values = tuple(jnp.where(skipped, 0, each.T).T for each in values)
             yield Distance(_error(*values), limits[0], values[0].shape)
+
+
+def _summed(result: Any) -> Any:
+    """Each backend splits a product's terms in its own way."""
+    if isinstance(result, Projected):
+        return result._replace(partials=_summed(result.partials))
+    return [terms.astype(jnp.float32).sum(axis=0) for terms in result]
 
 
 def _without_freedoms(operation: str, arguments: dict[str, Any], actual: Any, expected: Any) -> Any:

@@ -12,6 +12,7 @@ from glmjax.engine.scheduler import overshoot
 from glmjax.errors import InputError
 from glmjax.model.decoder import Decoder
 from glmjax.model.indexer import SCORE_BYTES
+from pallas_kernels.dense_plan import key_room
 from pallas_kernels.paging import PAGE_SIZE
 
 AMPLE_BYTES = 128 * 10**9  # as the free memory, where only the steps' shapes are wanted
@@ -148,7 +149,10 @@ def scratch_bytes(model: Decoder, tokens: int, sampled_rows: int) -> int:
     sampling = 10 * 4 * config.vocab_size * max(sampled_rows, 64) * model.ranks
     reference = _REFERENCE_SCRATCH_BYTES if backend.kernels != "triton" else 0
     reference += _SPARE_INDEX_BYTES * backend.pallas
-    return math.ceil(1.25 * (tokens * per_token + SCORE_BYTES + sampling)) + reference
+    reach, keys = key_room(backend, tokens, heads)
+    expanded = heads * (config.qk_nope_head_dim + config.v_head_dim) + config.qk_rope_head_dim
+    dense = keys * expanded * backend.dtype.itemsize + 2 * tokens * reach // 8  # and two masks
+    return math.ceil(1.25 * (tokens * per_token + dense + SCORE_BYTES + sampling)) + reference
 
 
 def _snapshot_count(model: Decoder, options: EngineOptions, memory: int, slots: int) -> int:

@@ -1,7 +1,7 @@
-"""Sparse multi-head latent attention, in its absorbed form: keys and values are never expanded for each head."""
+"""Sparse multi-head latent attention. It takes the absorbed form, except in prompt chunks that attend densely."""
 
 from flax import nnx
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float
 
 from glmjax.errors import InputError
 from glmjax.model.batch import Step
@@ -11,11 +11,14 @@ from glmjax.model.indexer import Indexer
 from glmjax.model.plan import Parts
 from glmjax.model.residual import Residual, mixer_input
 from glmjax.model.weights import Scope
-from pallas_kernels.activations import Forms
-from pallas_kernels.linear import linear
+from pallas_kernels.activations import Activations, Forms
+from pallas_kernels.dense_mla import Selection, dense_mla
+from pallas_kernels.dense_plan import selection_mask
+from pallas_kernels.linear import linear, sum_partials
 from pallas_kernels.mla_prepare import prepare_mla
 from pallas_kernels.mla_values import expand_values
-from pallas_kernels.norm import rms_norm
+from pallas_kernels.norm_linear import norm_linear
+from pallas_kernels.paging import PagedCache
 from pallas_kernels.sparse_mla import sparse_mla
 from pallas_kernels.stacks import Layer
 
@@ -43,36 +46,69 @@ class SparseAttention(nnx.Module):
         at: Parts[Layer],
         residual: Residual,
         cache: Cache,
-        selected: Int32[Array, "tokens selected"],
+        selection: Selection,
         indexer: Indexer | None,
-    ) -> tuple[Residual, Cache, Int32[Array, "tokens selected"]]:
-        """Attends to the slots that `indexer` picks or, without one, to those `selected` by an earlier layer."""
+    ) -> tuple[Residual, Cache, Selection]:
+        """Attends to the slots that `indexer` picks or, without one, to an earlier layer's `selection`."""
         config, backend, layer, eps = self.config, step.backend, at.mixer, self.config.rms_norm_eps
         from_hidden, from_query = [self.q_a_proj.at(layer), self.kv_a_proj.at(layer)], [self.q_b_proj.at(layer)]
         if indexer and at.indexer:
             from_hidden += indexer.hidden_projections(at.indexer)
             from_query += indexer.query_projections(at.indexer)
 
-        x, residual = self.input(backend, layer, residual, Forms.read_by(backend, from_hidden))
-        compressed, keys, *index_keys = linear(backend, x, from_hidden)
-        query_forms = Forms.read_by(backend, from_query)
-        query_latent, _ = rms_norm(backend, compressed, None, self.q_a_layernorm.at(layer), eps, query_forms)
-        queries, *index_queries = linear(backend, query_latent, from_query)
+        partials, _, residual = self.input.project(backend, layer, residual, from_hidden, backend.dtype)
+        compressed, keys, *index_keys = sum_partials(partials, backend.dtype)
+        projected = norm_linear(backend, compressed, None, self.q_a_layernorm.at(layer), eps, from_query, backend.dtype)
+        queries, *index_queries = sum_partials(projected.partials, backend.dtype)
 
         if indexer and at.indexer and at.index_cache:
             selected, cache = indexer(step, at.indexer, at.index_cache, cache, *index_queries, *index_keys)
             step.observe("selected", at.number, selected)
+            lengths, plan, pool = step.rows.lengths, step.dense, config.index_kpool
+            mask = selection_mask(backend, selected, lengths, plan, cache.latent, pool) if plan else None
+            selection = Selection(selected, mask)
 
-        head_width = config.qk_nope_head_dim + config.qk_rope_head_dim
-        kv_b, kv_norm, o_proj = self.kv_b_proj.at(layer), self.kv_a_layernorm.at(layer), self.o_proj.at(layer)
-        queries = queries.reshape(len(queries), -1, head_width)
-        queries, latents = prepare_mla(
-            backend, queries, keys, kv_b, kv_norm, eps, step.rotary, step.slots, cache.latent, at.mixer_cache
+        o_proj = self.o_proj.at(layer)
+        queries = queries.reshape(len(queries), -1, config.qk_nope_head_dim + config.qk_rope_head_dim)
+        values, latents = self._attend(
+            step, at, queries, keys, selection, cache.latent, Forms.read_by(backend, [o_proj])
         )
-        lengths, scale = step.rows.lengths, head_width**-0.5
-        mixed: Float[Array, "tokens heads latent"] = sparse_mla(
-            backend, queries, selected, lengths, latents, at.mixer_cache, kv_b.inputs, scale, config.index_kpool
-        )
-        values = expand_values(backend, mixed, kv_b, config.v_head_dim, Forms.read_by(backend, [o_proj]))
         (output,) = linear(backend, values, [o_proj])
-        return residual.add(step.all_reduce(output, "heads")), cache._replace(latent=latents), selected
+        return residual.add(step.all_reduce(output, "heads")), cache._replace(latent=latents), selection
+
+    def _attend(
+        self,
+        step: Step,
+        at: Parts[Layer],
+        queries: Float[Array, "tokens heads nope+rope"],
+        keys: Float[Array, "tokens latent+rope"],
+        selection: Selection,
+        cache: PagedCache,
+        forms: Forms,
+    ) -> tuple[Activations, PagedCache]:
+        """Caches the keys, and gives each head's mix of values."""
+        config, backend, rotary, layer = self.config, step.backend, step.rotary, at.mixer_cache
+        kv_b, norm = self.kv_b_proj.at(at.mixer), (self.kv_a_layernorm.at(at.mixer), config.rms_norm_eps)
+        lengths, scale, pool = step.rows.lengths, queries.shape[2] ** -0.5, config.index_kpool
+        skipped = step.dense.rows if step.dense else None
+
+        absorbed, cache = prepare_mla(backend, queries, keys, kv_b, *norm, rotary, step.slots, cache, layer, skipped)
+        mixed = sparse_mla(backend, absorbed, selection.slots, lengths, cache, layer, kv_b.inputs, scale, pool, skipped)
+        values = expand_values(backend, mixed, kv_b, config.v_head_dim, forms, skipped)
+        if step.dense:
+            values = dense_mla(
+                backend,
+                queries,
+                absorbed,
+                selection,
+                lengths,
+                step.dense,
+                cache,
+                layer,
+                kv_b,
+                scale,
+                pool,
+                values,
+                forms,
+            )
+        return values, cache

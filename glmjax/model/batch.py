@@ -11,6 +11,7 @@ from glmjax.model.axes import Axis, Layout
 from glmjax.model.config import ModelConfig
 from glmjax.model.runtime import Runtime
 from pallas_kernels.backend import Backend
+from pallas_kernels.dense_plan import DensePlan, plan_dense
 from pallas_kernels.history import Spans
 from pallas_kernels.kda import KDAState, Partition, partition
 from pallas_kernels.paging import Rows
@@ -78,6 +79,7 @@ class Step:
     slots: Int32[Array, " tokens"]  # where each token is cached; -1 for padding
     rotary: Rotary | None
     partition: Partition | None
+    dense: DensePlan | None
     observer: Observer | None = None
 
     @classmethod
@@ -94,7 +96,9 @@ class Step:
         positions = rows.lengths - 1
         rotary = None if theta is None else Rotary.at(positions + ahead, config.qk_rope_head_dim, theta)
         parts = partition(runtime.backend, rows, spans, recurrent) if recurrent else None
-        return cls(runtime, rows, spans, rows.slots(positions[:, None])[:, 0], rotary, parts)
+        heads = config.num_attention_heads // runtime.layout.ways("heads")
+        dense = plan_dense(runtime.backend, rows, spans, heads, config.index_kpool)
+        return cls(runtime, rows, spans, rows.slots(positions[:, None])[:, 0], rotary, parts, dense)
 
     @property
     def backend(self) -> Backend:

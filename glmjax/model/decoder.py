@@ -27,13 +27,14 @@ from glmjax.model.runtime import Runtime
 from glmjax.model.weights import FormatOf, Scope, TensorSpec
 from pallas_kernels.activations import Activations
 from pallas_kernels.backend import FLOAT32
+from pallas_kernels.dense_mla import Selection
 from pallas_kernels.kda import keep_tokens
 from pallas_kernels.linear import linear
 from pallas_kernels.stacks import Layer, from_storage
 from pallas_kernels.top_k import selection_width
 
 T = TypeVar("T")
-_Carry = tuple[Residual, Cache, Int32[Array, "tokens selected"]]
+_Carry = tuple[Residual, Cache, Selection]
 _BLOCKS = {
     "mla": SparseAttention,
     "kda": DeltaAttention,
@@ -189,10 +190,10 @@ class Decoder(nnx.Module):
         assert self.mtp is not None
         step, selected = Step.begin(self.config, self.runtime, batch, None, reused.ahead if reused else 0), None
         if reused:  # nothing would ever read these rows, so they are not cached
-            step, selected = replace(step, slots=jnp.full_like(step.slots, -1)), reused.selected
+            step, selected = replace(step, slots=jnp.full_like(step.slots, -1), dense=None), reused.selected
         joined = self.mtp.join(step.backend, self._embed(batch.token_ids), hidden)
-        residual, cache, selected = self._run(step, self.mtp_loops, Residual.start(joined, None), cache, selected)
-        return (self.mtp.output(step.backend, residual), selected), cache
+        residual, cache, selection = self._run(step, self.mtp_loops, Residual.start(joined, None), cache, selected)
+        return (self.mtp.output(step.backend, residual), selection.slots), cache
 
     def _run(
         self,
@@ -206,7 +207,7 @@ class Decoder(nnx.Module):
         runs_indexers = selected is None
 
         def run_layers(loop: Loop, repeat: Int32[Array, ""] | int, carry: _Carry) -> _Carry:
-            residual, cache, selected = carry
+            residual, cache, selection = carry
             for layer in loop.body:
                 at, names = layer.at(jnp.asarray(repeat, jnp.int32)), layer.stacks
                 mixer = self.stacks[names.mixer]
@@ -216,15 +217,16 @@ class Decoder(nnx.Module):
                     cache = cache._replace(recurrent=state)
                 else:
                     indexer = self.stacks[names.indexer] if names.indexer and runs_indexers else None
-                    residual, cache, selected = mixer(step, at, residual, cache, selected, indexer)
+                    residual, cache, selection = mixer(step, at, residual, cache, selection, indexer)
                 residual = self.stacks[names.mlp](step, at, residual)
                 step.observe("stream", at.number, residual.stream)
-            return residual, cache, selected
+            return residual, cache, selection
 
         if selected is None:
             pool = self.config.index_kpool
             selected = jnp.full((len(step.slots), selection_width(self.config.index_topk // pool, pool)), -1, jnp.int32)
-        carry = (residual, cache, selected)
+        mask = jnp.zeros((len(step.slots), step.dense.reach // 32), jnp.int32) if step.dense else None
+        carry = (residual, cache, Selection(selected, mask))
         for loop in loops:
             body = functools.partial(run_layers, loop)
             carry = jax.lax.fori_loop(0, loop.repeats, body, carry) if loop.repeats > 1 else body(0, carry)

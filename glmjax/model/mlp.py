@@ -34,11 +34,13 @@ class SwiGLULayer(NamedTuple):
         hidden = swiglu(backend, x, self.gate, self.up, Forms.read_by(backend, [self.down]), self.limit)
         return linear(backend, hidden, [self.down])[0]
 
-    def routed(self, backend: Backend, x: Activations, routing: Routing) -> Float[Array, "tokens per_token hidden"]:
-        """For matrices that hold many experts: each token through each of its own."""
-        groups = group_by_expert(backend, routing.experts, self.down.experts)
+    def routed(
+        self, backend: Backend, x: Activations, routing: Routing, shared: Float[Array, "tokens hidden"] | None
+    ) -> Float[Array, "tokens hidden"]:
+        """For matrices that hold many experts: the weighted sum of each token's own, plus `shared`."""
+        groups = group_by_expert(backend, routing.experts, self.gate)
         hidden = expert_swiglu(backend, x, groups, self.gate, self.up, Forms.read_by(backend, [self.down]), self.limit)
-        return expert_down(backend, hidden, groups, self.down)
+        return expert_down(backend, hidden, groups, self.down, routing, shared)
 
     def expert(self, number: int) -> "SwiGLULayer":
         return SwiGLULayer(self.gate.expert(number), self.up.expert(number), self.down.expert(number), self.limit)

@@ -13,7 +13,7 @@ from glmjax.model.plan import Parts
 from glmjax.model.residual import Residual, mlp_input
 from glmjax.model.weights import Scope
 from pallas_kernels.activations import Activations, Forms
-from pallas_kernels.expert_down import weighted_sum
+from pallas_kernels.backend import FLOAT32
 from pallas_kernels.router import Routing, RoutingRule, route
 from pallas_kernels.stacks import Layer
 
@@ -47,11 +47,13 @@ class MixtureOfExperts(nnx.Module):
             tokens = len(step.slots) * step.layout.ways("moe_tokens")
             shared = experts.expert(config.n_routed_experts) if tokens < crossover else None
         readers = [experts.gate, experts.up, *((shared.gate, shared.up) if shared else ())]
-        x, residual = self.input(backend, layer, residual, Forms.read_by(backend, [gate, *readers]))
+        forms = Forms.read_by(backend, [gate, *readers])
+        (logits,), x, residual = self.input.project(backend, layer, residual, [gate], FLOAT32, forms)
+        assert x is not None
 
         chosen = config.num_experts_per_tok
         rule = RoutingRule(chosen, config.norm_topk_prob, config.routed_scaling_factor, SHARED=int(shared is None))
-        routing = route(backend, x, step.rows.lengths, gate, self.gate_bias.at(layer), rule)
+        routing = route(backend, logits, step.rows.lengths, self.gate_bias.at(layer), rule)
 
         # Where devices split both the sequences and the experts, each one's experts serve all their tokens.
         everyone = step.layout.peers("moe_tokens")
@@ -59,8 +61,7 @@ class MixtureOfExperts(nnx.Module):
         x, routing = jax.tree.map(everyone.gather, (x, routing))
         routing = self._held_here(routing, step.layout.peers("experts"))
         step.observe("experts", at.number, routing.experts[:, :chosen])
-        routed = experts.routed(backend, x, routing)
-        output = weighted_sum(backend, routed, routing, shared.dense(backend, x) if shared else None)
+        output = experts.routed(backend, x, routing, shared.dense(backend, x) if shared else None)
         return residual.add(step.all_reduce(everyone.scatter_sum(output), "moe"))
 
     def _held_here(self, routing: Routing, peers: Peers) -> Routing:

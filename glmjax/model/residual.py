@@ -1,8 +1,10 @@
 """The residual, and how a block takes its input from it: a plain sum, or hyper-connections (mHC)."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
@@ -11,8 +13,10 @@ from glmjax.model.weights import Scope
 from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.backend import Backend
 from pallas_kernels.hyper import Mixing, MixingRule, hyper_connect
+from pallas_kernels.linear import linear_partials
 from pallas_kernels.norm import rms_norm
-from pallas_kernels.stacks import Layer, Vector
+from pallas_kernels.norm_linear import norm_linear
+from pallas_kernels.stacks import Layer, Matrix, Vector
 
 
 class Residual(NamedTuple):
@@ -45,6 +49,10 @@ class Residual(NamedTuple):
         return normed.wide
 
 
+# The terms of each projection of a block's input, that input if its forms were asked for, and the residual.
+_Projected = tuple[Sequence[Float[Array, "splits tokens outputs"]], Activations | None, Residual]
+
+
 class PlainInput(nnx.Module):
     def __init__(self, config: ModelConfig, scope: Scope, norm: str) -> None:
         self.eps = config.rms_norm_eps
@@ -56,6 +64,20 @@ class PlainInput(nnx.Module):
         """The block's input, and the residual to `add` its output to."""
         x, stream = rms_norm(backend, residual.update, residual.stream, self.norm.at(layer), self.eps, forms)
         return x, residual._replace(stream=stream)
+
+    def project(
+        self,
+        backend: Backend,
+        layer: Layer,
+        residual: Residual,
+        weights: list[Matrix],
+        dtype: np.dtype,
+        forms: Forms | None = None,
+    ) -> _Projected:
+        """For a block that starts with projections, which can share the norm's launch."""
+        norm = self.norm.at(layer), self.eps
+        partials, x, stream = norm_linear(backend, residual.update, residual.stream, *norm, weights, dtype, forms)
+        return partials, x, residual._replace(stream=stream)
 
 
 class HyperInput(nnx.Module):
@@ -77,6 +99,18 @@ class HyperInput(nnx.Module):
             backend, residual.stream, residual.update, residual.mixing, *weights, self.rule, forms
         )
         return x, residual._replace(stream=streams, mixing=mixing)
+
+    def project(
+        self,
+        backend: Backend,
+        layer: Layer,
+        residual: Residual,
+        weights: list[Matrix],
+        dtype: np.dtype,
+        forms: Forms | None = None,
+    ) -> _Projected:
+        x, residual = self(backend, layer, residual, forms or Forms.read_by(backend, weights))
+        return linear_partials(backend, x, weights, dtype), x, residual
 
 
 def mixer_input(config: ModelConfig, scope: Scope) -> PlainInput | HyperInput:

@@ -23,6 +23,7 @@ from glmjax.model.kda import DeltaAttention
 from glmjax.model.plan import Parts
 from glmjax.model.residual import Residual
 from glmjax.model.runtime import Runtime
+from pallas_kernels.dense_mla import Selection
 from pallas_kernels.paging import PAGE_SIZE
 from pallas_kernels.stacks import Layer
 from pallas_kernels.tiles import Rule, Tiles, TileTable
@@ -92,7 +93,7 @@ class Trial:
             residual, state = block(step, at, residual, cache.recurrent)
             cache = cache._replace(recurrent=state)
         elif isinstance(block, SparseAttention):
-            residual, cache, _ = block(step, at, residual, cache, step.slots[:, None], indexer)
+            residual, cache, _ = block(step, at, residual, cache, Selection(step.slots[:, None]), indexer)
         else:
             residual = block(step, at, residual)
         return residual.update, cache

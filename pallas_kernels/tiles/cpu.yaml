@@ -3,6 +3,7 @@ format_version: 1
 operations:
   rms_norm: [{num_warps: 1}]
   linear: [{block_m: 32, block_n: 256, splits: 1, num_stages: 1}]
+  norm_linear: [{block_n: 256, run: 1}]
   swiglu: [{block_m: 32, block_n: 128, splits: 1, num_stages: 1}]
   route: [{num_warps: 1}]
   group_by_expert: [{block_m: 32, scan: 1024}]
@@ -16,6 +17,9 @@ operations:
   sparse_mla: [{block_h: 16, block_n: 64, splits: 1, num_stages: 1}]
   merge_splits: [{block_n: 256}]
   expand_values: [{block_m: 32, block_n: 128, num_stages: 1}]
+  dense_prompts: [{from_tokens: 8, most_keys: 1024, keys_per_query: 4}]
+  expand_keys: [{block_m: 64, block_n: 256, num_stages: 1}]
+  dense_mla: [{block_m: 64, block_n: 64, num_stages: 1}]
   hyper_post: [{block_m: 64, block_n: 256, splits: 1, num_stages: 1}]
   hyper_pre: [{block_m: 64}]
   kda_decode: [{block_v: 128}]

@@ -12,6 +12,10 @@ operations:
     - {up_to: {tokens: 16}, block_m: 16, block_n: 16, splits: 1, num_warps: 1, num_stages: 2, matrix_instr_nonkdim: 16}
     - {up_to: {tokens: 256}, block_m: 32, block_n: 32, splits: 1, num_warps: 2, num_stages: 2, matrix_instr_nonkdim: 16}
     - {block_m: 128, block_n: 128, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
+  norm_linear:
+    - {up_to: {outputs: 288}, block_n: 1, run: 1, num_warps: 8}
+    - {up_to: {inputs: 2048}, block_n: 8, run: 1, num_warps: 2}
+    - {block_n: 4, run: 3, num_warps: 8}
   swiglu:
     - {up_to: {tokens: 1}, block_m: 1, block_n: 2, splits: 1, num_warps: 4, num_stages: 1}
     - {up_to: {tokens: 256, weight_bits: 4}, block_m: 16, block_n: 32, block_k: 256, splits: 4, num_warps: 2, num_stages: 2, matrix_instr_nonkdim: 16}
@@ -31,7 +35,7 @@ operations:
     - {up_to: {tokens: 256}, block_n: 64, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
     - {block_n: 128, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
   expert_down:
-    - {up_to: {tokens: 1}, block_n: 16, run: 1, num_warps: 1, num_stages: 1}
+    - {up_to: {tokens: 1}, block_n: 8, run: 1, num_warps: 2, num_stages: 1}
     - {block_n: 128, run: 4, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
   weighted_sum:
     - {block_n: 1024, num_warps: 2}
@@ -58,6 +62,12 @@ operations:
     - {up_to: {tokens: 2}, block_m: 1, block_n: 4, num_warps: 2, num_stages: 1}
     - {up_to: {tokens: 256}, block_m: 16, block_n: 128, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
     - {block_m: 64, block_n: 128, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
+  dense_prompts:
+    - {from_tokens: 1024, most_keys: 8192, keys_per_query: 4}
+  expand_keys:
+    - {block_m: 128, block_n: 128, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
+  dense_mla:
+    - {block_m: 64, block_n: 32, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
   hyper_post:
     - {up_to: {tokens: 256}, block_m: 16, block_n: 128, splits: 32, num_warps: 4, num_stages: 1, matrix_instr_nonkdim: 16}
     - {block_m: 16, block_n: 128, splits: 4, num_warps: 4, num_stages: 1, matrix_instr_nonkdim: 16}

@@ -26,6 +26,10 @@ operations:
     - {up_to: {block_scales: 0}, block_m: 256, block_n: 128, splits: 1, num_warps: 8, num_stages: 4}
     - {up_to: {tokens: 512}, block_m: 64, block_n: 128, splits: 1, num_warps: 4, num_stages: 4}
     - {block_m: 128, block_n: 128, halves: 1, splits: 1, num_warps: 4, num_stages: 3}
+  norm_linear:
+    - {up_to: {outputs: 288}, block_n: 2, run: 1, num_warps: 16}
+    - {up_to: {inputs: 2048}, block_n: 8, run: 1, num_warps: 4}
+    - {block_n: 4, run: 3, num_warps: 8, maxnreg: 128}
   swiglu:
     - {up_to: {tokens: 1, weight_bits: 4}, block_m: 1, block_n: 2, splits: 1, num_warps: 4, num_stages: 1}  # untuned
     - {up_to: {tokens: 1}, block_m: 1, block_n: 4, splits: 1, num_warps: 4, num_stages: 1}
@@ -38,17 +42,19 @@ operations:
     - {up_to: {tokens: 1}, num_warps: 2}
     - {num_warps: 1}
   group_by_expert:
+    - {up_to: {tokens: 16, weight_bits: 4}, block_m: 8, scan: 256, num_warps: 1}
+    - {up_to: {tokens: 128, weight_bits: 4}, block_m: 8, scan: 1024, num_warps: 4}
     - {up_to: {tokens: 1}, block_m: 1}
     - {up_to: {tokens: 16}, block_m: 16, scan: 256, num_warps: 1}
     - {up_to: {tokens: 256}, block_m: 16, scan: 1024, num_warps: 4}
     - {up_to: {tokens: 2048}, block_m: 64, scan: 4096, num_warps: 8}
     - {block_m: 128, scan: 4096, num_warps: 8}
   expert_swiglu:
-    - {up_to: {tokens: 1}, block_n: 2, splits: 1, num_warps: 4, num_stages: 1}
-    - {up_to: {tokens: 2, weight_bits: 4}, block_n: 64, block_k: 256, splits: 6, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 4, weight_bits: 4}, block_n: 64, block_k: 256, splits: 2, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 2, weight_bits: 4}, block_n: 32, block_k: 256, splits: 6, num_warps: 2, num_stages: 3}
+    - {up_to: {tokens: 4, weight_bits: 4}, block_n: 32, block_k: 256, splits: 4, num_warps: 2, num_stages: 3}
     - {up_to: {tokens: 256, weight_bits: 4}, block_n: 64, block_k: 256, splits: 1, num_warps: 4, num_stages: 3}
     - {up_to: {weight_bits: 4}, block_n: 128, splits: 1, num_warps: 8, num_stages: 3}
+    - {up_to: {tokens: 1}, block_n: 2, splits: 1, num_warps: 8, num_stages: 1}
     - {up_to: {tokens: 2}, block_n: 64, splits: 4, num_warps: 4, num_stages: 4}
     - {up_to: {tokens: 8}, block_n: 64, splits: 1, num_warps: 4, num_stages: 6}
     - {up_to: {tokens: 16}, block_n: 64, splits: 1, num_warps: 4, num_stages: 3}
@@ -57,10 +63,10 @@ operations:
     - {up_to: {tokens: 256}, block_n: 64, splits: 1, num_warps: 4, num_stages: 3}
     - {block_n: 128, splits: 1, num_warps: 8, num_stages: 4}
   expert_down:
-    - {up_to: {tokens: 1}, block_n: 16, run: 1, num_warps: 1, num_stages: 2}
     - {up_to: {tokens: 4, weight_bits: 4}, block_n: 64, block_k: 256, run: 4, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 256, weight_bits: 4}, block_n: 64, block_k: 256, run: 12, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 256, weight_bits: 4}, block_n: 64, block_k: 256, run: 8, num_warps: 4, num_stages: 3}
     - {up_to: {weight_bits: 4}, block_n: 64, block_k: 256, run: 24, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 1}, block_n: 4, run: 1, num_warps: 2, num_stages: 1}
     - {up_to: {tokens: 4}, block_n: 64, run: 8, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 16}, block_n: 64, run: 4, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 256}, block_n: 128, run: 4, num_warps: 4, num_stages: 3}
@@ -111,6 +117,14 @@ operations:
     - {up_to: {tokens: 16}, block_m: 16, block_n: 16, num_warps: 4, num_stages: 4}
     - {up_to: {tokens: 128}, block_m: 64, block_n: 16, num_warps: 4, num_stages: 4}
     - {block_m: 64, block_n: 128, num_warps: 4, num_stages: 3}
+  # A prompt chunk attends densely if it has from_tokens, and its context neither most_keys nor keys_per_query for each.
+  dense_prompts:
+    - {up_to: {heads: 8}, from_tokens: 512, most_keys: 16384, keys_per_query: 6}
+    - {from_tokens: 512, most_keys: 8192, keys_per_query: 6}
+  expand_keys:
+    - {block_m: 128, block_n: 128, num_warps: 8, num_stages: 3}
+  dense_mla:
+    - {block_m: 128, block_n: 64, num_warps: 8, num_stages: 2}
 
   # From here on, for GLM-5.3-Flash. The rules of kda_keep, kda_scan and kda_chain have not been swept.
   hyper_post:

@@ -5,8 +5,10 @@ import pytest
 
 from pallas_kernels import grouping
 from pallas_kernels.activations import Activations, Forms
+from pallas_kernels.backend import FLOAT32
 from pallas_kernels.expert_down import expert_down, weighted_sum
 from pallas_kernels.grouping import group_by_expert
+from pallas_kernels.linear import linear_partials
 from pallas_kernels.router import Routing, RoutingRule, route
 from pallas_kernels.swiglu import expert_swiglu
 from tests.kernels.conftest import with_pallas
@@ -21,11 +23,11 @@ def random_routing(random, size, tokens):
     return Routing(experts, random.numpy.uniform(size=experts.shape).astype(np.float32))
 
 
-def routed_mlp(backend, x, routing, gate, up, down, limit=None):
+def routed_mlp(backend, x, routing, gate, up, down, limit=None, shared=None):
     forms = Forms.read_by(backend, [down.matrix()])
-    groups = group_by_expert(backend, routing.experts, down.matrix().experts)
+    groups = group_by_expert(backend, routing.experts, gate.matrix())
     hidden = expert_swiglu(backend, x, groups, gate.matrix(), up.matrix(), forms, limit)
-    return weighted_sum(backend, expert_down(backend, hidden, groups, down.matrix()), routing, None)
+    return expert_down(backend, hidden, groups, down.matrix(), routing, shared)
 
 
 def expert_stacks(random, size, weight_format):
@@ -42,7 +44,8 @@ def test_router(pair, size, regime):
     rule = RoutingRule(size.per_token, NORMALIZE=regime != "decode", SCALE=2.5, SHARED=int(regime != "prefill"))
 
     def operation(backend, x, gate, bias):
-        return route(backend, Activations(x), lengths, gate.matrix(), vector(bias), rule)
+        (logits,) = linear_partials(backend, Activations(x), [gate.matrix()], FLOAT32)
+        return route(backend, logits, lengths, vector(bias), rule)
 
     inputs = random.normal(tokens, size.hidden), random.matrix(PLAIN, size.experts, size.hidden), bias
     actual, expected = pair.run(operation, *inputs)
@@ -53,15 +56,12 @@ def test_router(pair, size, regime):
 
 
 def test_router_stays_in_range_on_nan(pair):
-    random = Random()
-    x, lengths = np.full((2, 64), np.nan, PLAIN.dtype), np.ones(2, np.int32)
+    logits, lengths = np.full((1, 2, 6), np.nan, FLOAT32), np.ones(2, np.int32)
 
-    def operation(backend, x, gate, bias):
-        return route(
-            backend, Activations(x), lengths, gate.matrix(), vector(bias), RoutingRule(2, True, 2.5, 0)
-        ).experts
+    def operation(backend, logits, bias):
+        return route(backend, logits, lengths, vector(bias), RoutingRule(2, True, 2.5, 0)).experts
 
-    experts = run(pair.triton, operation, x, random.matrix(PLAIN, 6, 64), random.vector(6))
+    experts = run(pair.triton, operation, logits, Random().vector(6))
     assert ((experts >= 0) & (experts < 6)).all()
 
 
@@ -70,7 +70,7 @@ def test_grouping(pair, size, regime):
     experts = random_routing(Random(), size, size.tokens[regime]).experts
 
     def operation(backend, experts):
-        actual = group_by_expert(backend, experts, size.experts)
+        actual = group_by_expert(backend, experts, Random().matrix(PLAIN, 1, 1, (size.experts,)).matrix())
         expected = grouping.reference(experts, size.experts, actual.block_size)
         return actual.order, actual.blocks, expected.order, expected.blocks
 
@@ -110,3 +110,13 @@ def test_weighted_sum_adds_the_shared_expert(pair, size):
     random, tokens = Random(), size.tokens["decode"]
     inputs = random.normal(tokens, size.per_token, size.hidden), random_routing(random, size, tokens)
     assert error(*pair.run(weighted_sum, *inputs, random.normal(tokens, size.hidden))) < BF16_ERROR
+
+
+@pytest.mark.parametrize("per_token", [3, 7, 9])
+def test_one_token_sums_its_experts_in_the_down_projection(pair, size, per_token):
+    """As under expert parallelism, one of them is on another device."""
+    random, size = Random(), replace(size, experts=9, per_token=per_token, expert_width=32)
+    x, routing = Activations(random.normal(1, size.hidden)), random_routing(random, size, 1)
+    routing.experts[0, 1] = -1
+    inputs = x, routing, *expert_stacks(random, size, PLAIN), None, random.normal(1, size.hidden, scale=0.3)
+    assert error(*pair.run(routed_mlp, *inputs)) < BF16_ERROR

@@ -1,12 +1,15 @@
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
 from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.backend import FLOAT32, FP8_OCP
+from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.linear import linear
 from pallas_kernels.norm import rms_norm
+from pallas_kernels.norm_linear import norm_linear
 from pallas_kernels.stacks import WeightFormat
 from pallas_kernels.swiglu import swiglu
 from pallas_kernels.tiles import Rule, TileTable
@@ -37,6 +40,26 @@ def test_rms_norm(pair, size, with_residual):
     np.testing.assert_array_equal(total, expected_total)
     assert error(normed.wide, expected.wide) < BF16_ERROR
     assert error(dequantized(normed), dequantized(expected)) < FP8_ERROR
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["stream", "query"])
+def test_one_token_is_normed_in_the_launch_that_projects_it(pair, size, whole):
+    random, width = Random(), size.hidden if whole else size.q_rank
+    shapes = [(FP8_BLOCKS, size.q_rank), (FP8_BLOCKS, size.latent + size.rope), (PLAIN, size.index_heads)]
+    stacks = [random.matrix(weight_format, outputs, width) for weight_format, outputs in shapes]
+
+    def operation(backend, x, residual, gain, stacks):
+        residual, forms = (residual, Forms(group=128)) if whole else (None, None)
+        return norm_linear(backend, x, residual, vector(gain), 1e-5, [s.matrix() for s in stacks], FLOAT32, forms)
+
+    inputs = *random.normal(2, 1, width, scale=3), random.vector(width), stacks
+    assert len(list(launches_in(jax.make_jaxpr(operation, static_argnums=0)(pair.triton, *inputs).jaxpr))) == 1
+    actual, expected = pair.run(operation, *inputs)
+    np.testing.assert_array_equal(actual.total, expected.total)
+    assert all(error(*both) < BF16_ERROR for both in zip(actual.partials, expected.partials, strict=True))
+    if whole:
+        assert error(actual.normed.wide, expected.normed.wide) < BF16_ERROR
+        assert error(dequantized(actual.normed), dequantized(expected.normed)) < FP8_ERROR
 
 
 def test_quantising_zeros_gives_zeros(pair):
