@@ -24,7 +24,7 @@ from glmjax.checkpoint import synthetic
 from glmjax.engine.batching import run_requests
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
-from glmjax.model import attention, indexer
+from glmjax.model import attention, batch, indexer
 from glmjax.params import SamplingParams
 from pallas_kernels.backend import Backend
 
@@ -68,6 +68,10 @@ def cache_write_by_xla() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(attention, "prepare_mla", _by_xla(attention.prepare_mla))
 
 
+def gathering_in_prompts() -> contextlib.AbstractContextManager[Any]:
+    return mock.patch.object(batch, "plan_dense", lambda *_: None)
+
+
 def one_set_of_moe_tiles() -> contextlib.AbstractContextManager[Any]:
     choose = Backend.tiles
 
@@ -89,6 +93,7 @@ GAINS = {
     "Index Share": (Variant(_GLM), Variant(_GLM, an_indexer_in_every_layer)),
     "Fused indexer": (Variant(_GLM), Variant(_GLM, indexer_by_xla)),
     "Fused MLA query and cache write": (Variant(_GLM), Variant(_GLM, cache_write_by_xla)),
+    "Dense attention in short prompts": (Variant(_GLM), Variant(_GLM, gathering_in_prompts)),
     "Fused shared expert": (Variant(_GLM), Variant(_GLM | {"fuse_shared_expert": "off"})),
     "MoE tiles for each token count": (Variant(_GLM), Variant(_GLM, one_set_of_moe_tiles)),
     "PTPC, in Flash": (Variant(_FLASH | {"kda_ptpc": "qkv_proj,f_a_proj,g_a_proj,o_proj"}), Variant(_FLASH)),

@@ -41,7 +41,7 @@ def key_room(backend: Backend, tokens: int, heads: int) -> tuple[int, int]:
         return 0, 0
     rule = backend.tiles("dense_prompts", tokens=tokens, heads=heads)
     reach = min(rule["most_keys"], rule["keys_per_query"] * tokens)
-    return (reach, max(reach, 2 * tokens)) if tokens >= rule["from_tokens"] else (0, 0)
+    return (reach, max(reach, 2 * tokens)) if min(tokens, reach) >= rule["from_tokens"] else (0, 0)
 
 
 def plan_dense(backend: Backend, rows: Rows, spans: Spans, heads: int, pool: int) -> DensePlan | None:

@@ -76,3 +76,5 @@ def test_every_kind_of_block_is_tuned_and_the_table_loads(tmp_path, monkeypatch)
     assert runtime.backend.tiles("expert_down", tokens=2, weight_bits=4)["block_n"] == 128  # half the bundled 256
     assert runtime.backend.tiles("fuse_shared_expert", weight_bits=4) == {"from_tokens": 17}
     assert runtime.ptpc.output == range(16, 17)
+    assert runtime.backend.tiles("dense_prompts", tokens=16, heads=1)["most_keys"] == 64  # four for each query
+    assert [line.split()[3:5] for line in lines if line.startswith("mla")][2] == ["prompt,", "dense"]

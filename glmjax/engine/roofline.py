@@ -99,6 +99,9 @@ def _attention(
     attended = selected * (1 - selected / (2 * context)) if prefill else selected  # by a query, on average
     scored = keys / (2 * layout.ways("index_queries")) if prefill else keys
     heads = config.num_attention_heads / layout.ways("heads")
-    attention = 2 * attending * heads * attended * (row + config.kv_lora_rank) / card.teraflops[16]
+    products = attended * (row + config.kv_lora_rank)
+    if prefill:  # a short prompt takes fewer if it attends densely
+        products = min(products, context / 2 * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim))
+    attention = 2 * attending * heads * products / card.teraflops[16]
     indexer = 2 * owners * config.index_n_heads * config.index_head_dim * scored / card.teraflops[8]
     return touched, tokens * (attention + indexer) / 1e12

@@ -12,10 +12,11 @@ from glmjax import compiling
 from glmjax.checkpoint.synthetic import with_random_weights
 from glmjax.checkpoint.tile_files import under_file
 from glmjax.engine.sizing import Shape, Sizes
+from glmjax.model.attention import SparseAttention
 from glmjax.model.decoder import Decoder
 from glmjax.model.kda import DeltaAttention
 from glmjax.model.moe import MixtureOfExperts
-from glmjax.model.runtime import PTPCWindows
+from glmjax.model.runtime import PTPCWindows, Runtime
 from glmjax.textfiles import replace_text
 from glmjax.tune.search import NOISE, climb, measure, with_rules
 from glmjax.tune.trial import Trial
@@ -41,26 +42,35 @@ class Tuning:
 
     def run(self, kinds: Sequence[str], shapes: Sequence[Shape], rounds: int) -> Iterator[str]:
         """Yields a line for each result."""
+        prompts = [shape for shape in shapes if shape.per_sequence is None]
         for name, stack in self._model.stacks.items():
             if name.rpartition("_")[0] not in kinds:
                 continue
             for shape in shapes:
-                yield from self._tune(name, shape, rounds, PTPCWindows())
-                if isinstance(stack, DeltaAttention) and shape.per_sequence is None:
-                    yield from self._tune(name, shape, rounds, PTPCWindows(_ALWAYS, _ALWAYS))
+                yield from self._tune(name, shape, rounds)
+                if isinstance(stack, DeltaAttention) and shape in prompts:
+                    yield from self._tune(name, shape, rounds, ptpc=True)
+                if isinstance(stack, SparseAttention) and shape in prompts:
+                    yield from self._tune(name, shape, rounds, dense=True)
             if isinstance(stack, MixtureOfExperts) and stack.shared is None and self._runtime.fusion == "auto":
                 yield self._find_fusion(name, stack.experts.gate_proj.format.bits, shapes)
             if isinstance(stack, DeltaAttention):
-                yield from self._find_ptpc(name, [shape for shape in shapes if shape.per_sequence is None])
+                yield from self._find_ptpc(name, prompts)
+            if isinstance(stack, SparseAttention) and prompts:
+                yield from self._find_dense(name, max(prompts))
 
-    def _tune(self, name: str, shape: Shape, rounds: int, ptpc: PTPCWindows) -> Iterator[str]:
-        trial, runtime = self._trial(name, shape), replace(self._runtime, ptpc=ptpc)
-        if runtime.fusion == "auto":  # the crossover is found afterwards
+    def _tune(self, name: str, shape: Shape, rounds: int, *, ptpc: bool = False, dense: bool = False) -> Iterator[str]:
+        """The optional paths are forced on or off. Where they pay is found afterwards."""
+        trial = self._trial(name, shape)
+        runtime = self._dense_up_to(max(self._context, shape.tokens) if dense else 1, shape)
+        runtime = replace(runtime, ptpc=PTPCWindows(_ALWAYS, _ALWAYS) if ptpc else PTPCWindows())
+        if runtime.fusion == "auto":
             runtime = replace(runtime, fusion="on")
-        if rules := [rule for rule in trial.rules_used(runtime) if _place(rule) not in self._done]:
+        used = [rule for rule in trial.rules_used(runtime) if rule.operation != "dense_prompts"]
+        if rules := [rule for rule in used if _place(rule) not in self._done]:
             found = climb(trial, runtime, rules, rounds)
             self._keep(found.rules)
-            step = "decode" if shape.per_sequence else "prompt, PTPC" if ptpc.inputs else "prompt"
+            step = "decode" if shape.per_sequence else "prompt" + ", PTPC" * ptpc + ", dense" * dense
             before, after = found.seconds_before * 1e6, found.seconds * 1e6
             yield f"{name:8}{shape.tokens:6} tokens, {step:14}{before:9.1f} us ->{after:9.1f} us"
 
@@ -88,8 +98,32 @@ class Tuning:
             self._keep([Rule.for_shape(operation, {"heads": heads}, {"from_tokens": first, "to_tokens": last})])
             yield f"{name:8}{operation} is " + (f"faster from {first} to {last} tokens" if last else "never faster")
 
-    def _trial(self, name: str, shape: Shape) -> Trial:
-        return Trial(self._model, name, shape, self._context, self._sizes.drafts)
+    def _find_dense(self, name: str, shape: Shape) -> Iterator[str]:
+        """The longest context in which a whole step of one prompt is faster if it attends densely."""
+        rule, context, most = self._dense_rule(shape), shape.tokens, 1
+        if shape.tokens < rule["from_tokens"]:
+            return
+        while context <= min(rule["keys_per_query"] * shape.tokens, self._model.config.max_position_embeddings):
+            choices = [self._dense_up_to(keys, shape) for keys in (1, context)]
+            gathered, dense = measure(self._trial(name, shape, context), choices)
+            if dense >= (1 - NOISE) * gathered:
+                break
+            most, context = context, 2 * context
+        self._keep([Rule("dense_prompts", (), tuple((rule | {"most_keys": most}).items()))])
+        yield f"{name:8}dense attention is " + (
+            f"faster up to {most} tokens of context" if most > 1 else "never faster"
+        )
+
+    def _dense_rule(self, shape: Shape) -> dict[str, int]:
+        heads = self._model.config.num_attention_heads // self._runtime.layout.ways("heads")
+        return dict(self._runtime.backend.tiles("dense_prompts", tokens=shape.tokens, heads=heads))
+
+    def _dense_up_to(self, keys: int, shape: Shape) -> Runtime:
+        tiles = self._dense_rule(shape) | {"most_keys": keys, "keys_per_query": keys}
+        return with_rules(self._runtime, [Rule("dense_prompts", (), tuple(tiles.items()))])
+
+    def _trial(self, name: str, shape: Shape, context: int | None = None) -> Trial:
+        return Trial(self._model, name, shape, context or self._context, self._sizes.drafts)
 
     def _keep(self, rules: Sequence[Rule]) -> None:
         self._done |= set(map(_place, rules))
