@@ -8,7 +8,7 @@ operations:
     - {num_warps: 4}
   linear:
     - {up_to: {tokens: 1, outputs: 288}, block_m: 1, block_n: 1, splits: 1, num_warps: 16, num_stages: 1}
-    - {up_to: {tokens: 1, outputs: 4096}, block_m: 1, block_n: 2, splits: 1, num_warps: 4, num_stages: 1}
+    - {up_to: {tokens: 1, outputs: 4096}, block_m: 1, block_n: 4, splits: 1, num_warps: 8, num_stages: 1}
     - {up_to: {tokens: 1}, block_m: 1, block_n: 4, splits: 1, num_warps: 4, num_stages: 1}
     - {up_to: {tokens: 64, outputs: 288}, block_m: 16, block_n: 64, splits: 8, num_warps: 4, num_stages: 6}
     - {up_to: {tokens: 512, outputs: 288}, block_m: 64, block_n: 64, splits: 4, num_warps: 4, num_stages: 4}
@@ -29,10 +29,12 @@ operations:
   norm_linear:
     - {up_to: {outputs: 288}, block_n: 2, run: 1, num_warps: 16}
     - {up_to: {inputs: 2048}, block_n: 8, run: 1, num_warps: 4}
-    - {block_n: 4, run: 3, num_warps: 8, maxnreg: 128}
+    - {up_to: {outputs: 2624, weight_bits: 8}, block_n: 8, run: 1, num_warps: 8, maxnreg: 128}
+    - {up_to: {weight_bits: 8}, block_n: 4, run: 3, num_warps: 8, maxnreg: 128}
+    - {block_n: 4, run: 1, num_warps: 8, maxnreg: 128}  # untuned
   swiglu:
     - {up_to: {tokens: 1, weight_bits: 4}, block_m: 1, block_n: 2, splits: 1, num_warps: 4, num_stages: 1}  # untuned
-    - {up_to: {tokens: 1}, block_m: 1, block_n: 4, splits: 1, num_warps: 4, num_stages: 1}
+    - {up_to: {tokens: 1}, block_m: 1, block_n: 2, splits: 1, num_warps: 8, num_stages: 1}
     - {up_to: {tokens: 16, outputs: 512}, block_m: 16, block_n: 64, splits: 16, num_warps: 4, num_stages: 4}
     - {up_to: {tokens: 16}, block_m: 16, block_n: 64, splits: 6, num_warps: 4, num_stages: 4}
     - {up_to: {tokens: 256, outputs: 512}, block_m: 64, block_n: 64, splits: 12, num_warps: 4, num_stages: 4}
@@ -50,8 +52,9 @@ operations:
     - {up_to: {tokens: 2048}, block_m: 64, scan: 4096, num_warps: 8}
     - {block_m: 128, scan: 4096, num_warps: 8}
   expert_swiglu:
-    - {up_to: {tokens: 2, weight_bits: 4}, block_n: 32, block_k: 256, splits: 6, num_warps: 2, num_stages: 3}
-    - {up_to: {tokens: 4, weight_bits: 4}, block_n: 32, block_k: 256, splits: 4, num_warps: 2, num_stages: 3}
+    - {up_to: {tokens: 2, weight_bits: 4}, block_n: 64, block_k: 256, splits: 6, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 4, weight_bits: 4}, block_n: 64, block_k: 256, splits: 3, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 16, weight_bits: 4}, block_n: 64, block_k: 256, splits: 2, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 256, weight_bits: 4}, block_n: 64, block_k: 256, splits: 1, num_warps: 4, num_stages: 3}
     - {up_to: {weight_bits: 4}, block_n: 128, splits: 1, num_warps: 8, num_stages: 3}
     - {up_to: {tokens: 1}, block_n: 2, splits: 1, num_warps: 8, num_stages: 1}
@@ -66,7 +69,7 @@ operations:
     - {up_to: {tokens: 4, weight_bits: 4}, block_n: 64, block_k: 256, run: 4, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 256, weight_bits: 4}, block_n: 64, block_k: 256, run: 8, num_warps: 4, num_stages: 3}
     - {up_to: {weight_bits: 4}, block_n: 64, block_k: 256, run: 24, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 1}, block_n: 4, run: 1, num_warps: 2, num_stages: 1}
+    - {up_to: {tokens: 1}, block_n: 8, run: 1, num_warps: 2, num_stages: 1}
     - {up_to: {tokens: 4}, block_n: 64, run: 8, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 16}, block_n: 64, run: 4, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 256}, block_n: 128, run: 4, num_warps: 4, num_stages: 3}
@@ -113,11 +116,11 @@ operations:
     - {up_to: {tokens: 4}, block_n: 32, num_warps: 4}
     - {block_n: 256, num_warps: 4}
   expand_values:
-    - {up_to: {tokens: 2}, block_m: 1, block_n: 4, num_warps: 2, num_stages: 1}
+    - {up_to: {tokens: 2}, block_m: 1, block_n: 4, num_warps: 1, num_stages: 1}
     - {up_to: {tokens: 16}, block_m: 16, block_n: 16, num_warps: 4, num_stages: 4}
     - {up_to: {tokens: 128}, block_m: 64, block_n: 16, num_warps: 4, num_stages: 4}
     - {block_m: 64, block_n: 128, num_warps: 4, num_stages: 3}
-  # A prompt chunk attends densely if it has from_tokens, and its context neither most_keys nor keys_per_query for each.
+  # These bounds are worked out from the two paths' times for a prompt of 8K, and have not been swept.
   dense_prompts:
     - {up_to: {heads: 8}, from_tokens: 512, most_keys: 16384, keys_per_query: 6}
     - {from_tokens: 512, most_keys: 8192, keys_per_query: 6}
