@@ -78,7 +78,7 @@ def dense_mla(
         absorbed=absorbed,
         query_tiles=plan.tiles,
         mask=selection.mask,
-        expanded=_expand_keys(backend, plan, cache, layer, kv_b),
+        expanded=_expand_keys(backend, plan, cache, layer, kv_b, heads),
         out=forms.in_place(backend, values),
         words=np.int32(plan.reach // 32),
         heads=heads,
@@ -91,10 +91,10 @@ def dense_mla(
 
 
 def _expand_keys(
-    backend: Backend, plan: DensePlan, cache: PagedCache, layer: Layer, kv_b: Matrix
+    backend: Backend, plan: DensePlan, cache: PagedCache, layer: Layer, kv_b: Matrix, heads: HeadSizes
 ) -> Float[Array, "keys heads*(nope+value)+rope"]:
     """Garbage past the plan's last sequence."""
-    tiles, keys, rope = backend.tiles("expand_keys"), len(plan.key_slots), cache.data.shape[2] - kv_b.inputs
+    tiles, keys, rope = backend.tiles("expand_keys", tokens=len(plan.rows)), len(plan.key_slots), heads.ROPE
     return launch(
         backend,
         expand_keys_kernel,
@@ -105,8 +105,7 @@ def _expand_keys(
         weights=Typed(kv_b.dequantize(backend.dtype), backend.dtype),  # small, and read by every tile of keys
         out=Output((keys, kv_b.outputs + rope), backend.dtype),
         keys=np.int32(keys),
-        LATENT=kv_b.inputs,
-        OUTPUTS=kv_b.outputs,
+        heads=heads,
         BLOCK_R=tile_width(rope),
     )["out"]
 
@@ -118,14 +117,16 @@ def expand_keys_kernel(
     weights: tl.tensor,
     out: tl.tensor,
     keys: tl.tensor,
-    LATENT: tl.constexpr,
-    OUTPUTS: tl.constexpr,
+    heads: HeadSizes,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_R: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = OUTPUTS + cache.WIDTH - LATENT
+    LATENT: tl.constexpr = heads.LATENT
+    HEAD: tl.constexpr = heads.NOPE + heads.VALUE
+    OUTPUTS: tl.constexpr = heads.COUNT * HEAD
+    WIDTH: tl.constexpr = OUTPUTS + heads.ROPE
     rows, first_output = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M), tl.program_id(0) * BLOCK_N
     slots = tl.load(key_slots + rows, rows < keys, -1)
     if tl.max(slots) < 0:
@@ -133,12 +134,15 @@ def expand_keys_kernel(
     source = cache.data + (first_slot(cache) + tl.maximum(slots, 0))[:, None] * cache.WIDTH
     out += rows.to(tl.int64) * WIDTH
     if first_output < OUTPUTS:
-        weight_rows = weights + tl.minimum(first_output + tl.arange(0, BLOCK_N), OUTPUTS - 1)[:, None] * LATENT
+        outputs = tl.minimum(first_output + tl.arange(0, BLOCK_N), OUTPUTS - 1)
+        weight_rows = weights + outputs[:, None] * LATENT
         total = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
         for first in tl.range(0, LATENT, 64, num_stages=NUM_STAGES):
             inputs = first + tl.arange(0, 64)[None, :]
             latents = tl.load(source + inputs, inputs < LATENT, 0.0).to(tl.bfloat16)
             total = tl.dot(latents, tl.trans(tl.load(weight_rows + inputs, inputs < LATENT, 0.0)), total)
+        # A weight of 0 would not keep a NaN value from earlier tokens. Its key still spoils those that selected it.
+        total = tl.where((outputs % HEAD < heads.NOPE)[None, :] | (tl.abs(total) < 2.0**127), total, 0.0)
         store_tile(out, rows < keys, first_output, total, OUTPUTS)
     else:
         columns = LATENT + tl.arange(0, BLOCK_R)[None, :]

@@ -36,7 +36,7 @@ class DensePlan:
 
 
 def key_room(backend: Backend, tokens: int, heads: int) -> tuple[int, int]:
-    """The most keys that one sequence of a step may bring, and that all may. Zeros if no chunk attends densely."""
+    """The most keys that one sequence of a step may bring, and all, before padding. Zeros if no chunk is dense."""
     if backend.kernels == "xla":
         return 0, 0
     rule = backend.tiles("dense_prompts", tokens=tokens, heads=heads)

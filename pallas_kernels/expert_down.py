@@ -34,20 +34,30 @@ def expert_down(
     if backend.kernels == "xla":
         return weighted_sum(backend, _down_reference(backend, hidden, groups, down).reshape(shape), routing, shared)
 
-    tiles = backend.tiles("expert_down", tokens=shape[0], weight_bits=down.format.bits)
-    programs = triton.cdiv(down.outputs, tiles["block_n"] * tiles["run"])
-    inputs = {"hidden": hidden.made_for(backend, down.format).ref(backend), "down": down.ref(tiles)}
+    hidden_ref = hidden.made_for(backend, down.format).ref(backend)
     if groups.block_size == 1:
-        out, grid = Output((shape[0], down.outputs), backend.dtype), (programs, shape[0])
-        terms = {"routing": routing, "shared": shared, "PER_TOKEN": groups.per_token}
-        return launch(backend, down_and_sum_kernel, grid, tiles, **inputs, **terms, out=out)["out"]
+        tiles = backend.tiles("down_and_sum", inputs=down.inputs, weight_bits=down.format.bits)
+        return launch(
+            backend,
+            down_and_sum_kernel,
+            (triton.cdiv(down.outputs, tiles["block_n"]), shape[0]),
+            tiles,
+            hidden=hidden_ref,
+            down=down.ref(),
+            routing=routing,
+            shared=shared,
+            out=Output((shape[0], down.outputs), backend.dtype),
+            PER_TOKEN=groups.per_token,
+        )["out"]
+    tiles = backend.tiles("expert_down", tokens=shape[0], weight_bits=down.format.bits)
     outputs = launch(
         backend,
         expert_down_kernel,
-        (programs, groups.block_count),
+        (triton.cdiv(down.outputs, tiles["block_n"] * tiles["run"]), groups.block_count),
         tiles,
-        **inputs,
+        hidden=hidden_ref,
         groups=groups.ref(),
+        down=down.ref(tiles),
         out=Output(shape, backend.dtype),
         BLOCK_M=groups.block_size,
     )["out"]
@@ -138,26 +148,22 @@ def down_and_sum_kernel(
     out: tl.tensor,
     PER_TOKEN: tl.constexpr,
     BLOCK_N: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
-    token = tl.program_id(1)
+    first_output, token = tl.program_id(0) * BLOCK_N, tl.program_id(1)
     start, stop = token * PER_TOKEN, (token + 1) * PER_TOKEN
-    ROWS: tl.constexpr = (
-        triton.next_power_of_2(PER_TOKEN + 1) // 2
-    )  # so that 8 experts and a shared one need no padding
-    for tile in range(RUN):
-        first_output = (tl.program_id(0) * RUN + tile) * BLOCK_N
-        terms = _weighted_terms(hidden, down, routing, start, stop, first_output, BLOCK_N, ROWS)
-        if PER_TOKEN > ROWS:
-            REST: tl.constexpr = triton.next_power_of_2(PER_TOKEN - ROWS)
-            rest = _weighted_terms(hidden, down, routing, start + ROWS, stop, first_output, BLOCK_N, REST)
-            total = tl.sum(terms, 1) + tl.sum(rest, 1)
-        else:
-            total = tl.sum(terms, 1)
-        outputs = first_output + tl.arange(0, BLOCK_N)
-        if shared is not None:
-            total += tl.load(shared + token * down.OUTPUTS + outputs, outputs < down.OUTPUTS, 0.0).to(tl.float32)
-        tl.store(out + token * down.OUTPUTS + outputs, total, outputs < down.OUTPUTS)
+    # In two tiles, so that 8 experts and a shared one need no padding.
+    ROWS: tl.constexpr = triton.next_power_of_2(PER_TOKEN + 1) // 2
+    terms = _weighted_terms(hidden, down, routing, start, stop, first_output, BLOCK_N, ROWS)
+    if PER_TOKEN > ROWS:
+        REST: tl.constexpr = triton.next_power_of_2(PER_TOKEN - ROWS)
+        rest = _weighted_terms(hidden, down, routing, start + ROWS, stop, first_output, BLOCK_N, REST)
+        total = tl.sum(terms, 1) + tl.sum(rest, 1)
+    else:
+        total = tl.sum(terms, 1)
+    outputs = first_output + tl.arange(0, BLOCK_N)
+    if shared is not None:
+        total += tl.load(shared + token * down.OUTPUTS + outputs, outputs < down.OUTPUTS, 0.0).to(tl.float32)
+    tl.store(out + token * down.OUTPUTS + outputs, total, outputs < down.OUTPUTS)
 
 
 @triton.jit

@@ -141,11 +141,12 @@ def project(
     split: tl.tensor = 0,
     SPLITS: tl.constexpr = 1,
     QUANTIZE: tl.constexpr = True,
+    ALIGNED: tl.constexpr = True,
 ) -> tl.tensor:
     """x[rows] @ weight[entry, first_output : first_output + BLOCK_N].T, over one of SPLITS shares of the inputs."""
     tl.static_assert(SPLITS == 1 or rows.shape[0] > 1)
     if rows.shape[0] == 1:
-        return tl.sum(row_terms(x, rows, weight, entry, first_output, BLOCK_N, QUANTIZE), 2)
+        return tl.sum(row_terms(x, rows, weight, entry, first_output, BLOCK_N, QUANTIZE, ALIGNED), 2)
     else:
         start, stop = share_of_steps(weight, split, SPLITS)
         accumulator = new_accumulator(weight, rows.shape[0], BLOCK_N)

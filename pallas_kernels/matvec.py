@@ -27,6 +27,7 @@ def row_terms(
     first_output: tl.tensor,
     BLOCK_N: tl.constexpr,
     QUANTIZE: tl.constexpr = True,
+    ALIGNED: tl.constexpr = True,
 ) -> tl.tensor:
     """[rows, outputs, terms]. Summing them makes warps wait for each other, so a caller loads all it needs first."""
     entries += tl.zeros(rows.shape, tl.int64)
@@ -35,7 +36,7 @@ def row_terms(
     else:
         terms = 0.0
         for first in tl.static_range(0, weight.INPUTS, chunk_width(weight.INPUTS, weight.STEP)):
-            w, scales = load_weights(weight, entries, first_output, first, BLOCK_N, QUANTIZE)
+            w, scales = load_weights(weight, entries, first_output, first, BLOCK_N, ALIGNED)
             terms += multiply(w, scales, _load_inputs(x, rows, weight, first, QUANTIZE))
         return terms
 

@@ -66,5 +66,7 @@ def expand_values_kernel(
         live = tl.load(skipped + rows, live, 1) == 0
         if tl.max(live.to(tl.int32)) == 0:
             return
-    values = project(mixed, rows * HEADS + head, live, kv_b, entry, first_output, BLOCK_N, NUM_STAGES, QUANTIZE=False)
+    values = project(
+        mixed, rows * HEADS + head, live, kv_b, entry, first_output, BLOCK_N, NUM_STAGES, QUANTIZE=False, ALIGNED=False
+    )
     store_activations(out, rows, live, head * WIDTH + first, (head + 1) * WIDTH, values)

@@ -67,7 +67,7 @@ def norm_linear(
         EPS=eps,
         FIRST_PROGRAMS=first_programs,
         RUNS=tuple(tuple(range(run)) for run in runs),
-        CHUNKS=tuple(range(0, width, chunk_width(width, 1))),
+        CHUNKS=tuple(range(0, width, chunk_width(width, 1))),  # a step can only widen a single chunk
     )
     normed = Activations.written(results["normed"])
     return Projected(results["outs"], normed if forms else None, x if residual is None else results["total"])

@@ -93,6 +93,8 @@ def _launch(
     rows: int,
     blocks: int,
 ) -> Activations:
+    if tiles["block_m"] == 1:  # such a tile takes all its inputs at once
+        tiles = {**tiles, "splits": 1}
     splits, forms = tiles["splits"], forms.in_tiles_of(tiles["block_n"])
     results = launch(
         backend,
@@ -144,7 +146,6 @@ def swiglu_kernel(
 
     entry = matrix_entry(gate, expert)  # of `up` as well
     if BLOCK_M == 1:
-        tl.static_assert(SPLITS == 1)
         gated = row_terms(x, rows, gate, entry, first_output, BLOCK_N)
         lifted = row_terms(x, rows, up, entry, first_output, BLOCK_N)
         gated, lifted = tl.sum(gated, 2), tl.sum(lifted, 2)

@@ -90,7 +90,8 @@ def test_a_decode_step_builds_for_gfx950_on_scaled_and_fp8_instructions():
 
 
 IN_CI = [("gfx950", name) for name in ("fp8", "mxfp4", "flash-ptpc")]
-BUILDS = [*(("gfx950", name) for name in MODELS), ("gfx942", "mxfp4"), ("gfx942", "flash"), ("sm_90", "fp8")]
+BUILDS = [*(("gfx950", name) for name in MODELS), ("gfx942", "mxfp4"), ("gfx942", "flash")]
+BUILDS += [("sm_90", "fp8"), ("sm_90", "mxfp4")]
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from glmjax.checkpoint.loading import declare_one_rank
 from glmjax.checkpoint.options import ModelOptions
 from glmjax.checkpoint.tile_files import tuned_table_path
 from glmjax.engine.sizing import Shape, Sizes
-from glmjax.tune import search
+from glmjax.tune import run, search
 from glmjax.tune.run import Tuning, winning_window
 from pallas_kernels.tiles import Rule, TileTable
 from tests.checkpoints import DATA
@@ -33,8 +33,8 @@ class Landscape:
             raise RuntimeError("out of shared memory")
         return lambda: (1 + abs(math.log2(block_n / 128)) + abs(math.log2(warps / 8)), np.full(4, 1.0 + (warps == 8)))
 
-    def first_output(self, run):
-        return run()[1]
+    def first_output(self, program):
+        return program()[1]
 
 
 def test_the_search_climbs_to_the_fastest_tiles_that_are_right(monkeypatch):
@@ -49,6 +49,27 @@ def test_the_search_climbs_to_the_fastest_tiles_that_are_right(monkeypatch):
 def test_a_window_is_the_last_run_of_wins():
     assert winning_window({64: True, 128: False, 256: True, 512: True, 1024: False}) == (256, 512)
     assert winning_window({64: False}) == (1, 0)
+
+
+def test_dense_attention_is_kept_where_it_pays_though_it_loses_in_the_largest_step(tmp_path, monkeypatch):
+    """And a new rule goes before an older one that names fewer sizes."""
+    path = tmp_path / "tiles.yaml"
+    path.write_text("format_version: 1\noperations: {group_by_expert: [{up_to: {tokens: 4}, block_m: 16, scan: 64}]}")
+    monkeypatch.setattr(run, "with_random_weights", lambda model: model)
+    monkeypatch.setattr(Tuning, "_trial", lambda self, name, shape, context: context)
+    monkeypatch.setattr(run, "measure", lambda context, _: (1, 0.5 if 16 <= context <= 32 else 2))
+    tuning = Tuning(declared(), Sizes(64, 2, 64, 0, 4), context=64, path=path)
+    (line,) = tuning._find_dense("mla_0", [Shape(tokens, 2, None) for tokens in (4, 8, 16, 32, 64)])
+    tuning._keep([Rule.for_shape("group_by_expert", {"tokens": 4, "weight_bits": 4}, {"block_m": 8, "scan": 64})])
+
+    backend = declared(tile_table=path).runtime.backend
+    assert line.endswith("faster from 16 to 32 tokens")
+    assert backend.tiles("dense_prompts", tokens=64, heads=1) == {
+        "from_tokens": 16,
+        "most_keys": 32,
+        "keys_per_query": 4,
+    }
+    assert [backend.tiles("group_by_expert", tokens=4, weight_bits=bits)["block_m"] for bits in (4, 8)] == [8, 16]
 
 
 def test_later_runs_of_the_same_model_pick_the_table_up(tmp_path, monkeypatch):

@@ -57,7 +57,7 @@ class Tuning:
             if isinstance(stack, DeltaAttention):
                 yield from self._find_ptpc(name, prompts)
             if isinstance(stack, SparseAttention) and prompts:
-                yield from self._find_dense(name, max(prompts))
+                yield from self._find_dense(name, prompts)
 
     def _tune(self, name: str, shape: Shape, rounds: int, *, ptpc: bool = False, dense: bool = False) -> Iterator[str]:
         """The optional paths are forced on or off. Where they pay is found afterwards."""
@@ -98,21 +98,23 @@ class Tuning:
             self._keep([Rule.for_shape(operation, {"heads": heads}, {"from_tokens": first, "to_tokens": last})])
             yield f"{name:8}{operation} is " + (f"faster from {first} to {last} tokens" if last else "never faster")
 
-    def _find_dense(self, name: str, shape: Shape) -> Iterator[str]:
-        """The longest context in which a whole step of one prompt is faster if it attends densely."""
-        rule, context, most = self._dense_rule(shape), shape.tokens, 1
-        if shape.tokens < rule["from_tokens"]:
-            return
-        while context <= min(rule["keys_per_query"] * shape.tokens, self._model.config.max_position_embeddings):
+    def _find_dense(self, name: str, shapes: Sequence[Shape]) -> Iterator[str]:
+        """Tries a whole prompt in each size of step, and then the largest step in ever longer contexts."""
+        largest, limit = max(shapes), self._model.config.max_position_embeddings
+        rule = self._dense_rule(largest)
+        steps = {shape.tokens: shape for shape in shapes}
+        steps |= {largest.tokens << doubled: largest for doubled in range(rule["keys_per_query"].bit_length())}
+
+        def pays(context: int, shape: Shape) -> bool:
             choices = [self._dense_up_to(keys, shape) for keys in (1, context)]
             gathered, dense = measure(self._trial(name, shape, context), choices)
-            if dense >= (1 - NOISE) * gathered:
-                break
-            most, context = context, 2 * context
-        self._keep([Rule("dense_prompts", (), tuple((rule | {"most_keys": most}).items()))])
-        yield f"{name:8}dense attention is " + (
-            f"faster up to {most} tokens of context" if most > 1 else "never faster"
-        )
+            return dense < (1 - NOISE) * gathered
+
+        if wins := {n: pays(n, shape) for n, shape in steps.items() if rule["from_tokens"] <= n <= limit}:
+            first, last = winning_window(wins)
+            rule |= {"from_tokens": min(first, largest.tokens), "most_keys": last} if last else {"most_keys": 1}
+            self._keep([Rule("dense_prompts", (), tuple(rule.items()))])
+            yield f"{name:8}dense attention is " + (f"faster from {first} to {last} tokens" if last else "never faster")
 
     def _dense_rule(self, shape: Shape) -> dict[str, int]:
         heads = self._model.config.num_attention_heads // self._runtime.layout.ways("heads")
@@ -143,5 +145,5 @@ def winning_window(wins: Mapping[int, bool]) -> tuple[int, int]:
 
 
 def _place(rule: Rule) -> tuple[object, ...]:
-    """Sorts a smaller step's rule before a larger one's, which would cover it."""
-    return rule.operation, rule.at, rule.up_to
+    """Sorts a rule before those that would cover it: those that name fewer sizes, and those of larger steps."""
+    return rule.operation, -len(rule.at), rule.at, rule.up_to

@@ -9,6 +9,7 @@ operations:
   group_by_expert: [{block_m: 32, scan: 1024}]
   expert_swiglu: [{block_n: 128, splits: 1, num_stages: 1}]
   expert_down: [{block_n: 256, run: 4, num_stages: 1}]
+  down_and_sum: [{block_n: 256}]
   weighted_sum: [{block_n: 1024}]
   prepare_index: [{num_warps: 1}]
   mqa_logits: [{rows: 32, programs: 1, num_stages: 1}]

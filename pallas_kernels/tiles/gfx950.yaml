@@ -35,8 +35,10 @@ operations:
     - {up_to: {tokens: 256}, block_n: 64, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
     - {block_n: 128, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
   expert_down:
-    - {up_to: {tokens: 1}, block_n: 8, run: 1, num_warps: 2, num_stages: 1}
     - {block_n: 128, run: 4, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
+  down_and_sum:
+    - {up_to: {inputs: 256}, block_n: 8, num_warps: 2}
+    - {block_n: 4, num_warps: 4}
   weighted_sum:
     - {block_n: 1024, num_warps: 2}
   prepare_index:

@@ -69,12 +69,14 @@ operations:
     - {up_to: {tokens: 4, weight_bits: 4}, block_n: 64, block_k: 256, run: 4, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 256, weight_bits: 4}, block_n: 64, block_k: 256, run: 8, num_warps: 4, num_stages: 3}
     - {up_to: {weight_bits: 4}, block_n: 64, block_k: 256, run: 24, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 1}, block_n: 8, run: 1, num_warps: 2, num_stages: 1}
     - {up_to: {tokens: 4}, block_n: 64, run: 8, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 16}, block_n: 64, run: 4, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 256}, block_n: 128, run: 4, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 2048}, block_n: 64, run: 24, num_warps: 4, num_stages: 3}
     - {block_n: 64, run: 24, num_warps: 8, num_stages: 3}
+  down_and_sum:
+    - {up_to: {inputs: 256}, block_n: 8, num_warps: 2}
+    - {block_n: 4, num_warps: 4}  # untuned
   weighted_sum:
     - {up_to: {tokens: 1}, block_n: 128, num_warps: 4}
     - {up_to: {tokens: 16}, block_n: 256, num_warps: 4}

@@ -26,6 +26,7 @@ from tests.kernels.inputs import (
     error,
     layer,
     run,
+    slots_of,
     vector,
 )
 from tests.kernels.steps import Step
@@ -97,6 +98,18 @@ def test_a_step_with_dense_and_gathered_rows(pair, size, pool, weight_format, ca
     np.testing.assert_array_equal(actual.wide[dense == 0], gathered.wide[dense == 0])
     requantized = run(pair.xla, forms.make, actual.wide)
     assert error(dequantized(actual, forms.group), dequantized(requantized, forms.group)) < FP8_ERROR
+
+
+@pytest.mark.filterwarnings("ignore:All-NaN")
+def test_a_nan_reaches_only_the_tokens_that_attend_to_it(pair, size):
+    """Or it would spread to earlier pages, which other requests may share."""
+    pair, step = with_tiles(pair, "dense_prompts", from_tokens=32), Step.of([100], [0])
+    *inputs, selected, _, cache = attention_inputs(pair, size, step, 1, PLAIN, BFLOAT16)
+    slot = slots_of(step.rows, 0, 70)
+    cache.data[1, slot, 0] = BFLOAT16.type(np.nan).view(np.uint16)
+    values, dense = run(pair.triton, attend(size, 1, Forms()), *inputs, selected, step, cache)
+    assert dense[:100].all()
+    np.testing.assert_array_equal(np.isnan(values.wide.astype(np.float32)).any(axis=1), (selected == slot).any(axis=1))
 
 
 @pytest.mark.parametrize("pool", [1, 4, 16])

@@ -11,8 +11,21 @@ from pallas_kernels.linear import linear
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.stacks import MXFP4
 from pallas_kernels.swiglu import swiglu
+from pallas_kernels.tiles import Rule, TileTable
 from tests.checkpoints import dequantize_mxfp4, quantize_mxfp4
-from tests.kernels.inputs import BF16_ERROR, PLAIN, REGIMES, SMALL, Pair, Random, error, run, vector
+from tests.kernels.inputs import (
+    BF16_ERROR,
+    FP8_BLOCKS,
+    FP8_ERROR,
+    PLAIN,
+    REGIMES,
+    SMALL,
+    Pair,
+    Random,
+    error,
+    run,
+    vector,
+)
 from tests.kernels.test_moe import expert_stacks, random_routing, routed_mlp
 
 # An FP4 step is 25 to 50% of a value. Hidden values that differ by a BF16 rounding can lie on either side of one.
@@ -103,6 +116,17 @@ def test_routed_experts(fp4_pair, fp4_size, regime):
     x = read_by(fp4_pair.xla, random.normal(size.tokens[regime], size.hidden), stacks[0])
     results = fp4_pair.run(routed_mlp, x, routing, *stacks)
     assert error(*results) < (FP4_ERROR if fp4_pair.xla.fp4_activations else BF16_ERROR)
+
+
+@pytest.mark.parametrize("block", [1, 8])
+def test_one_token_in_blocks_that_another_rule_chose(pair, block):
+    """The gate's format, or a user's table, sets the block; the down projection here is FP8."""
+    random, size = Random(), replace(SMALL, hidden=288, expert_width=160)
+    rule = Rule("group_by_expert", (), (("block_m", block), ("scan", 64)))
+    pair = pair._replace(triton=replace(pair.triton, tile_table=TileTable((rule, *pair.triton.tile_table.rules))))
+    stacks = *expert_stacks(random, size, MXFP4)[:2], expert_stacks(random, size, FP8_BLOCKS)[2]
+    x, routing = Activations(random.normal(1, size.hidden)), random_routing(random, size, 1)
+    assert error(*pair.run(routed_mlp, x, routing, *stacks)) < FP8_ERROR
 
 
 @pytest.mark.gpu
