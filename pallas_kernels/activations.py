@@ -14,7 +14,7 @@ from pallas_kernels import fp4
 from pallas_kernels.backend import Backend
 from pallas_kernels.fp4 import quantize_groups
 from pallas_kernels.launcher import InPlace, Output, launch
-from pallas_kernels.stacks import WHOLE, Matrix, MatrixRef, WeightFormat, apply_scales
+from pallas_kernels.stacks import WHOLE, Matrix, MatrixRef, WeightFormat, apply_scales, rounded
 
 _TINY = tl.constexpr(1e-10)  # keeps the scale of an all-zero group finite
 _WHOLE = tl.constexpr(WHOLE)
@@ -109,7 +109,7 @@ class Forms:
         return self if self.group is None or width % self.group == 0 else Forms()
 
     def make(self, backend: Backend, values: Float[Array, "tokens width"]) -> Activations:
-        values = values.astype(backend.dtype)
+        values = rounded(values, backend.dtype)
         if self.group is None:
             return Activations(values)
         quantized = fp4.quantize(values, self.group) if self.packed else quantize(backend, values, self.group)

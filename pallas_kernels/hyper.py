@@ -19,7 +19,16 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import InPlace, Output, launch
 from pallas_kernels.matmul import contract, tile_width
 from pallas_kernels.norm import normalize, normalize_row
-from pallas_kernels.stacks import Matrix, MatrixRef, Vector, layer_entry, load_vector, matrix_entry, matrix_rows
+from pallas_kernels.stacks import (
+    Matrix,
+    MatrixRef,
+    Vector,
+    layer_entry,
+    load_vector,
+    matrix_entry,
+    matrix_rows,
+    rounded,
+)
 
 
 class Mixing(NamedTuple):
@@ -32,7 +41,7 @@ class Mixing(NamedTuple):
         self, streams: Float[Array, "tokens streams hidden"], update: Float[Array, "tokens hidden"]
     ) -> Float[Array, "tokens streams hidden"]:
         carried = sum(row.T[:, :, None] * streams[:, i, None] for i, row in enumerate(self.carry))
-        return (self.post.T[:, :, None] * update[:, None] + carried).astype(streams.dtype)
+        return rounded(self.post.T[:, :, None] * update[:, None] + carried, streams.dtype)
 
 
 class MixingRule(NamedTuple):

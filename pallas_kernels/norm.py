@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 from pallas_kernels.activations import Activations, ActivationsRef, Forms, row_columns, store_row
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
-from pallas_kernels.stacks import Vector, load_vector
+from pallas_kernels.stacks import Vector, load_vector, rounded
 
 
 def rms_norm(
@@ -22,7 +22,7 @@ def rms_norm(
 ) -> tuple[Activations, Float[Array, "tokens width"]]:
     """Returns the norm of x + residual, and that sum."""
     if backend.kernels == "xla":
-        total = x if residual is None else x + residual
+        total = x if residual is None else rounded(x.astype(jnp.float32) + residual, x.dtype)
         return forms.make(backend, normalize(total, weight, eps)), total
 
     tokens, width = x.shape

@@ -33,6 +33,12 @@ def to_storage(values: Float[Array, "*shape"], dtype: np.dtype) -> Shaped[Array,
     return jax.lax.bitcast_convert_type(values.astype(dtype), storage_dtype(dtype))
 
 
+def rounded(values: Float[Array, "*shape"], dtype: np.dtype) -> Float[Array, "*shape"]:
+    """On a GPU, XLA skips an `astype` that a widening follows, and some FP8 codes made next then move by a step."""
+    limits = jnp.finfo(dtype)
+    return jax.lax.reduce_precision(values.astype(jnp.float32), limits.nexp, limits.nmant).astype(dtype)
+
+
 class Layer(NamedTuple):
     """Entry `first + step * stride` of a stack. Kernels work that out themselves, which saves a launch for each."""
 

@@ -7,7 +7,7 @@ import pytest
 from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.backend import FLOAT32, FP8_OCP
 from pallas_kernels.launcher.call import launches_in
-from pallas_kernels.linear import linear
+from pallas_kernels.linear import linear, linear_partials
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.norm_linear import norm_linear
 from pallas_kernels.stacks import WeightFormat
@@ -52,14 +52,26 @@ def test_one_token_is_normed_in_the_launch_that_projects_it(pair, size, whole):
         residual, forms = (residual, Forms(group=128)) if whole else (None, None)
         return norm_linear(backend, x, residual, vector(gain), 1e-5, [s.matrix() for s in stacks], FLOAT32, forms)
 
+    def project(backend, x, stacks):
+        return linear_partials(backend, x, [s.matrix() for s in stacks], FLOAT32)
+
     inputs = *random.normal(2, 1, width, scale=3), random.vector(width), stacks
     assert len(list(launches_in(jax.make_jaxpr(operation, static_argnums=0)(pair.triton, *inputs).jaxpr))) == 1
     actual, expected = pair.run(operation, *inputs)
     np.testing.assert_array_equal(actual.total, expected.total)
-    assert all(error(*both) < BF16_ERROR for both in zip(actual.partials, expected.partials, strict=True))
     if whole:
         assert error(actual.normed.wide, expected.normed.wide) < BF16_ERROR
         assert error(dequantized(actual.normed), dequantized(expected.normed)) < FP8_ERROR
+        # On a GPU XLA's division is not correctly rounded, so it breaks FP8 ties its own way. Both get the same codes.
+        expected = expected._replace(partials=run(pair.xla, project, actual.normed, stacks))
+    for partials in zip(actual.partials, expected.partials, strict=True):
+        assert error(*partials) < BF16_ERROR
+
+
+def test_the_reference_rounds_to_bfloat16_before_it_quantises(pair, size):
+    """Which XLA on a GPU would skip, if it could."""
+    values, make = Random().normal(8, size.hidden, dtype=FLOAT32), Forms(wide=False, group=128).make
+    np.testing.assert_array_equal(*(dequantized(run(pair.xla, make, x)) for x in (values, values.astype(PLAIN.dtype))))
 
 
 def test_quantising_zeros_gives_zeros(pair):
