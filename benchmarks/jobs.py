@@ -29,8 +29,6 @@ PRODUCT_SIZE = 8192
 # Relative errors in norm. A peer rounds at other points, and is checked only to show that it does the same work.
 TOLERANCE, PEER_TOLERANCE = 2e-2, 5e-2
 _VENDOR_PRODUCTS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
-# Excess precision would skip the rounding to BF16 before FP8, and so move some codes by a whole step.
-_UNTUNED = _VENDOR_PRODUCTS | {"xla_allow_excess_precision": False}
 
 
 @dataclass(frozen=True)
@@ -81,7 +79,7 @@ class Kernels:
 
     def _prepare(self, backend: Backend, case: Case) -> tuple[Workload, Run, Run | None]:
         workload = case.build(backend, **case.sizes)
-        reference = workload.program(backend.reference, None if self.tune_xla else _UNTUNED)
+        reference = workload.program(backend.reference, None if self.tune_xla else _VENDOR_PRODUCTS)
         if self.peer:
             run, result = self.peer.start(workload)
             _check(result, jax.tree.leaves(reference())[0], workload.written, PEER_TOLERANCE)
