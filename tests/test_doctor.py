@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from glmjax import compiling, platform
-from glmjax.doctor import probes, report
+from glmjax.doctor import builds, probes, report
 from glmjax.doctor.distance import distances
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
@@ -163,6 +163,16 @@ def test_a_sound_machine_passes_with_the_real_probes_on_two_devices(tmp_path, mo
     assert status == 0, out
     assert "jaxlib" in out and "are right on 2 devices" in out and "the same tokens with and without" in out
     assert {"kda", "hyper_connect", "gated_norm", "prepare_pooled_index", "sparse_mla"} <= operations_in(out).keys()
+
+
+def test_a_failed_build_is_told_by_its_cause():
+    complaint = "ptxas fatal   : (C7602) Insufficient registers (64) to compile instruction at line 310"
+    assembler = f"`ptxas` failed with error code 255\n`ptxas` stderr:\n{complaint}\n\nRepro command: ptxas a.ptx\n"
+    assert builds.cause_of(triton.runtime.errors.PTXASError(assembler)) == complaint
+    outer = RuntimeError("at 3:4")
+    outer.__cause__ = ValueError("x = tl.arange(0, 3)\nthe range must be a power of 2")
+    assert builds.cause_of(outer) == "the range must be a power of 2"
+    assert builds.cause_of(AssertionError()) == "AssertionError"
 
 
 @triton.jit

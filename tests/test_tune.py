@@ -30,20 +30,22 @@ class Landscape:
         block_n = runtime.backend.tiles("weighted_sum", tokens=1)["block_n"]
         warps = runtime.backend.tiles("route", tokens=1)["num_warps"]
         if block_n == 128:
-            raise RuntimeError("out of shared memory")
+            print("the kernel's whole assembly")
+            raise RuntimeError("out of registers")
         return lambda: (1 + abs(math.log2(block_n / 128)) + abs(math.log2(warps / 8)), np.full(4, 1.0 + (warps == 8)))
 
     def first_output(self, program):
         return program()[1]
 
 
-def test_the_search_climbs_to_the_fastest_tiles_that_are_right(monkeypatch):
+def test_the_search_climbs_to_the_fastest_tiles_that_are_right(monkeypatch, capsys):
     monkeypatch.setattr(timing, "kernel_seconds", lambda runs: {n: Counter(k=run()[0]) for n, run in runs.items()})
     start = [("weighted_sum", {"block_n": 1024}), ("route", {"num_warps": 1})]
     rules = [Rule.for_shape(operation, {"tokens": 1}, tiles) for operation, tiles in start]
     found = search.climb(Landscape(), declared().runtime, rules, rounds=5)
     assert [dict(rule.tiles) for rule in found.rules] == [{"block_n": 256}, {"num_warps": 4}]
     assert (found.seconds_before, found.seconds) == (7, 3)
+    assert not capsys.readouterr().out
 
 
 def test_a_window_is_the_last_run_of_wins():

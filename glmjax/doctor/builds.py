@@ -65,9 +65,7 @@ def _inspect(specialization: Specialization, tokens: range) -> Build:
     except OSError:  # the machine's fault, not the kernel's
         raise
     except Exception as error:  # Triton's passes raise all kinds
-        while error.__cause__ is not None:
-            error = error.__cause__  # type: ignore[assignment]
-        return Build(specialization, tokens, (f"does not build: {str(error).strip().splitlines()[-1]}",))
+        return Build(specialization, tokens, (f"does not build: {cause_of(error)}",))
 
     target, shared = TARGETS[specialization.architecture], binary.metadata.shared
     instructions, registers, spills = _read_amd(binary) if "amdgcn" in binary.asm else _read_nvidia(binary)
@@ -82,6 +80,14 @@ def _inspect(specialization: Specialization, tokens: range) -> Build:
     if target.scaled_product and narrow_and_scaled and not re.search(target.scaled_product, used):
         problems.append("multiplies scaled blocks without a scaled instruction")
     return Build(specialization, tokens, tuple(problems), tuple(sorted(set(instructions))), registers, spills, shared)
+
+
+def cause_of(error: BaseException) -> str:
+    """Triton ends a message with its cause, but follows the assembler's complaints with a command line."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return next((line for line in lines if re.match(r"ptxas\b.*\b(error|fatal) *:", line)), lines[-1])
 
 
 def _read_amd(binary: CompiledKernel) -> tuple[list[str], int, int]:

@@ -11,6 +11,7 @@ from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
 from glmjax.errors import InputError
 from glmjax.model.decoder import Decoder
+from pallas_kernels.launcher.compiler import quietly
 
 _NO_KERNELS = "doctor checks the kernels against their references, and the xla kernels and float32 are those references"
 
@@ -24,7 +25,8 @@ def check_builds(options: EngineOptions, target: str) -> bool:
         raise InputError("--target builds the triton kernels, which these options do not use")
     shapes = sizes.step_shapes()
     print(f"{_subject(options, model)}: {len(shapes)} step shapes for {target}", flush=True)
-    built = builds.build_all(programs.step_launches(model, sizes, shapes))
+    with quietly():
+        built = builds.build_all(programs.step_launches(model, sizes, shapes))
 
     print(f"{'kernel':22}{'tokens':>11}{'registers':>11}{'spills':>8}{'LDS, KiB':>10}  matrix instructions")
     for build in built:

@@ -11,6 +11,7 @@ import numpy as np
 from glmjax.bench import timing
 from glmjax.model.runtime import Runtime
 from glmjax.tune.trial import Trial
+from pallas_kernels.launcher.compiler import quietly
 from pallas_kernels.tiles import Rule, TileTable
 
 _log = logging.getLogger(__name__)
@@ -40,7 +41,7 @@ def with_rules(runtime: Runtime, rules: Sequence[Rule]) -> Runtime:
 
 def measure(trial: Trial, runtimes: Sequence[Runtime], expected: np.ndarray | None = None) -> list[float]:
     """The GPU's time under each. It is infinite if the program fails to build or launch, or gives another result."""
-    with ThreadPoolExecutor() as compilers:
+    with quietly(), ThreadPoolExecutor() as compilers:
         programs = [compilers.submit(trial.compile, runtime) for runtime in runtimes]
     runs = {}
     for number, program in enumerate(programs):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -71,6 +72,11 @@ def writing_to(place: str) -> Iterator[None]:
     except OSError as error:
         error.filename = error.filename or place
         raise
+
+
+def quietly() -> contextlib.AbstractContextManager[Any]:
+    """For builds that may fail: Triton prints a kernel's whole assembly among the results before it raises."""
+    return contextlib.redirect_stdout(io.StringIO())
 
 
 def _target(architecture: str) -> GPUTarget:
