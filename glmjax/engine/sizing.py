@@ -94,8 +94,8 @@ def choose_sizes(model: Decoder, options: EngineOptions, free_bytes: int | None)
     if free_bytes is None:
         if not on_cpu and not options.num_gpu_blocks_override:
             raise InputError(
-                "JAX does not report this device's free memory: "
-                "unset XLA_PYTHON_CLIENT_ALLOCATOR, or size the cache with --num-gpu-blocks-override"
+                "JAX does not report this device's free memory: unset XLA_PYTHON_CLIENT_ALLOCATOR, "
+                "or size the cache with --num-gpu-blocks-override in the commands that take it"
             )
         snapshots = _snapshot_count(model, options, _CPU_CACHE_BYTES, slots)
         asked = options.num_gpu_blocks_override or needed * bool(options.max_model_len)
