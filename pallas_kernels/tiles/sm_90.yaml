@@ -122,7 +122,7 @@ operations:
     - {up_to: {tokens: 16}, block_m: 16, block_n: 16, num_warps: 4, num_stages: 4}
     - {up_to: {tokens: 128}, block_m: 64, block_n: 16, num_warps: 4, num_stages: 4}
     - {block_m: 64, block_n: 128, num_warps: 4, num_stages: 3}
-  # These bounds are worked out from the two paths' times for a prompt of 8K, and have not been swept.
+  # The bounds for more than 8 heads are worked out from the two paths' times, and have not been swept.
   dense_prompts:
     - {up_to: {heads: 8}, from_tokens: 512, most_keys: 16384, keys_per_query: 6}
     - {from_tokens: 512, most_keys: 8192, keys_per_query: 6}
