@@ -187,7 +187,8 @@ def test_a_wrong_kernel_is_named_and_no_other_is_blamed(two_layers, probe_as, mo
     monkeypatch.setattr(norm, "normalize_row", three_percent_off)
     status, out, _ = glmjax("doctor", "--model", two_layers, *SMALL_STEPS)
     assert status == 1 and "--kernels xla" in out
-    assert [name for name, passed in operations_in(out).items() if not passed] == ["rms_norm"]
+    # Both are built on that function.
+    assert {name for name, passed in operations_in(out).items() if not passed} == {"rms_norm", "norm_linear"}
 
 
 @pytest.mark.slow
@@ -201,12 +202,12 @@ def test_a_build_that_does_not_suit_the_target_is_named(two_layers, tmp_path):
         "sparse_mla": [
             {"block_h": 16, "block_n": 512, "splits": 1, "num_warps": 1, "num_stages": 1, "matrix_instr_nonkdim": 16}
         ],
-        "swiglu": [{"block_m": 1, "block_n": 2, "splits": 2, "num_warps": 4, "num_stages": 1}],
+        "linear": [{"block_m": 1, "block_n": 2, "splits": 2, "num_warps": 4, "num_stages": 1}],
     }
     (tmp_path / "tiles.yaml").write_text(json.dumps({"format_version": 1, "operations": rules}))
     status, out, _ = glmjax("doctor", *flags, "--tile-table", tmp_path / "tiles.yaml")
     lines = out.splitlines()
     problems = {row.split()[0]: line for row, line in itertools.pairwise(lines) if "FAILED:" in line}
     assert status == 1 and problems.keys() == rules.keys()
-    assert "does not build" in problems["swiglu"]
+    assert "does not build" in problems["linear"]
     assert "spills; exceeds the 64 KiB of LDS" in problems["sparse_mla"]
