@@ -55,6 +55,15 @@ def reply_to(client, path, body):
     return choices
 
 
+@pytest.fixture
+def shrinking_heaps():
+    """glibc lets each thread's heap keep up to 64 MiB of freed pages at its top, out of `malloc_trim`'s reach."""
+    mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
+    assert mallopt(trim_threshold, 1 << 20) and mallopt(mmap_threshold, 32 << 20)
+    yield
+    mallopt(trim_threshold, 64 << 20)
+
+
 def memory_in_use():
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # glibc keeps freed pages, which moves the resident size by tens of MiB
@@ -67,7 +76,7 @@ def memory_in_use():
 
 
 @pytest.mark.slow
-def test_no_request_is_lost_no_page_leaks_nothing_compiles_and_memory_stays_flat(tmp_path):
+def test_no_request_is_lost_no_page_leaks_nothing_compiles_and_memory_stays_flat(tmp_path, shrinking_heaps):
     shutil.copytree(DEMO, tmp_path, dirs_exist_ok=True)
     tensors = read_tensors(tmp_path)
     tensors["model.embed_tokens.weight"][POISON] = np.nan
