@@ -54,7 +54,8 @@ def expert_swiglu(
 
         return forms.make(backend, map_blocks(one_block, groups, backend.dtype))
     tiles = backend.tiles("expert_swiglu", tokens=x.shape[0], weight_bits=gate.format.bits)
-    tiles = {**tiles, "block_m": groups.block_size}
+    # The grouping's rule sets the rows, and a tile of one row takes all its inputs at once.
+    tiles = {**tiles, "block_m": groups.block_size, "splits": tiles["splits"] if groups.block_size > 1 else 1}
     return _launch(backend, x, gate, up, forms, limit, groups.ref(), tiles, groups.order.size, groups.block_count)
 
 
@@ -93,8 +94,6 @@ def _launch(
     rows: int,
     blocks: int,
 ) -> Activations:
-    if tiles["block_m"] == 1:  # such a tile takes all its inputs at once
-        tiles = {**tiles, "splits": 1}
     splits, forms = tiles["splits"], forms.in_tiles_of(tiles["block_n"])
     results = launch(
         backend,
@@ -146,6 +145,7 @@ def swiglu_kernel(
 
     entry = matrix_entry(gate, expert)  # of `up` as well
     if BLOCK_M == 1:
+        tl.static_assert(SPLITS == 1)
         gated = row_terms(x, rows, gate, entry, first_output, BLOCK_N)
         lifted = row_terms(x, rows, up, entry, first_output, BLOCK_N)
         gated, lifted = tl.sum(gated, 2), tl.sum(lifted, 2)

@@ -202,7 +202,7 @@ def test_a_build_that_does_not_suit_the_target_is_named(two_layers, tmp_path):
         "sparse_mla": [
             {"block_h": 16, "block_n": 512, "splits": 1, "num_warps": 1, "num_stages": 1, "matrix_instr_nonkdim": 16}
         ],
-        "linear": [{"block_m": 1, "block_n": 2, "splits": 2, "num_warps": 4, "num_stages": 1}],
+        "linear": [{"block_m": 16, "block_n": 2**20, "splits": 1, "num_warps": 4, "num_stages": 1}],
     }
     (tmp_path / "tiles.yaml").write_text(json.dumps({"format_version": 1, "operations": rules}))
     status, out, _ = glmjax("doctor", *flags, "--tile-table", tmp_path / "tiles.yaml")

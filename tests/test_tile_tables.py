@@ -49,3 +49,10 @@ def test_each_bundled_table_covers_every_operation_at_any_size(architecture):
 def test_mistakes_are_named(old, new, message, tmp_path):
     with pytest.raises(InputError, match=message):
         backend_with(tmp_path, FORMAT_1.replace(old, new))
+
+
+@pytest.mark.parametrize("operation", ["linear", "swiglu"])
+def test_a_tile_of_one_row_cannot_be_split(operation, tmp_path):
+    rule = "{block_m: 1, block_n: 2, splits: 2, num_warps: 4, num_stages: 1}"
+    with pytest.raises(InputError, match=f"a rule of {operation} has splits: 2, but block_m: 1"):
+        backend_with(tmp_path, f"{FORMAT_1}  {operation}: [{rule}]")

@@ -149,6 +149,8 @@ def _rule(operation: str, rule: Any, source: str) -> Rule:
             raise ValueError(f"{where} has {name}: {value!r}, which is not a positive integer")
         if name in _POWERS_OF_TWO and value & (value - 1):
             raise ValueError(f"{where} has {name}: {value}, which is not a power of two")
+    if operation in ("linear", "swiglu") and tiles.get("block_m") == 1 and tiles.get("splits", 1) > 1:
+        raise ValueError(f"{where} has splits: {tiles['splits']}, but block_m: 1 takes all its inputs at once")
     return Rule(operation, tuple(bounds.items()), tuple(tiles.items()), tuple(at.items()))
 
 
