@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable
-from typing import TypeVar, cast, get_args
+from typing import Any, TypeVar, cast, get_args
 
 import jax
 import numpy as np
@@ -20,6 +20,7 @@ _log = logging.getLogger(__name__)
 DEFAULT_GPU_SHARE = 0.9
 _MEMORY_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+_GAP_COUNT, _GAP_BYTES = 8, 2**20  # each smaller than a real model's scratch buffer
 T = TypeVar("T")
 
 
@@ -105,6 +106,17 @@ def allocate(what: str, make: Callable[[], T]) -> T:
         if os.environ.get(_PREALLOCATE, "").lower() in ("false", "0"):
             remedy = f"unset {_PREALLOCATE}, which leaves JAX's memory in pieces"
         raise InputError(f"the device has no room for {what} ({first_line(error)}): {remedy}") from error
+
+
+def leave_gaps(devices: Iterable[Any]) -> list[jax.Array]:
+    """Makes small gaps in each GPU's memory, which last as long as the arrays that this returns.
+
+    The allocator takes the smallest place that fits, so a step's inputs and results go there, and its scratch buffer
+    keeps one address. When that moves, XLA rewrites the command buffers, which can take longer than the step.
+    """
+    gpus = [device for device in devices if device.platform == "gpu"]
+    blocks = [jax.device_put(np.zeros(_GAP_BYTES, np.uint8), gpu) for gpu in gpus for _ in range(2 * _GAP_COUNT)]
+    return cast(list[jax.Array], jax.block_until_ready(blocks))[1::2]
 
 
 def start(declared: Decoder) -> None:

@@ -1,6 +1,7 @@
 """Whole models on a GPU's kernels: `pytest -m gpu`."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -112,6 +113,31 @@ def test_a_compiled_step_copies_no_stack_and_sorts_nothing(shape):
         assert makers <= {"parameter", "get-tuple-element", "bitcast", "custom-call"}, type_name
     assert not re.search(r" sort\(|TopK|RadixSort", text)
     assert program.memory_analysis().temp_size_in_bytes < scratch_bytes(engine.model, shape.tokens, 64)
+
+
+# Arrays come and go as in an engine: a step's inputs and results outlive its scratch buffer.
+SCRATCH_ADDRESSES = """
+import collections, sys, jax, numpy as np
+from glmjax import platform
+put = lambda size: jax.device_put(np.zeros(size, np.uint8)).block_until_ready()
+gaps = platform.leave_gaps(jax.devices()) if sys.argv[1] == "gaps" else None
+results, addresses = collections.deque(maxlen=2), set()
+for _ in range(20):
+    tokens, hidden = put(16), put(2**16)
+    addresses.add(put(3 * 2**20).unsafe_buffer_pointer())
+    results.append((tokens, hidden))
+print(len(addresses))
+"""
+
+
+def test_gaps_keep_a_scratch_buffer_at_one_address():
+    pool = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.01"}
+    pool = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")} | pool
+    gaps, plain = (
+        int(subprocess.check_output([sys.executable, "-c", SCRATCH_ADDRESSES, name], env=pool))
+        for name in ("gaps", "plain")
+    )
+    assert gaps == 1 < plain
 
 
 def write_real_width_checkpoint(folder):

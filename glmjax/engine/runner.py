@@ -63,6 +63,7 @@ class Runner:
         self._programs: dict[Shape, Any] = {}
         empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
         self.cache, self.slots = platform.allocate("the cache", empty_state)
+        self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)
 
         # Padding wastes less on a GPU's finer ladder, and a CPU is slow to compile.
         self._shapes = sizes.step_shapes(2 if jax.default_backend() == "gpu" else 4)
