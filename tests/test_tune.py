@@ -38,7 +38,7 @@ class Landscape:
         return program()[1]
 
 
-def test_the_search_climbs_to_the_fastest_tiles_that_are_right(monkeypatch, capsys):
+def test_the_search_climbs_to_the_fastest_tiles_that_are_right(monkeypatch, capsys, caplog):
     monkeypatch.setattr(timing, "kernel_seconds", lambda runs: {n: Counter(k=run()[0]) for n, run in runs.items()})
     start = [("weighted_sum", {"block_n": 1024}), ("route", {"num_warps": 1})]
     rules = [Rule.for_shape(operation, {"tokens": 1}, tiles) for operation, tiles in start]
@@ -46,6 +46,7 @@ def test_the_search_climbs_to_the_fastest_tiles_that_are_right(monkeypatch, caps
     assert [dict(rule.tiles) for rule in found.rules] == [{"block_n": 256}, {"num_warps": 4}]
     assert (found.seconds_before, found.seconds) == (7, 3)
     assert not capsys.readouterr().out
+    assert "left out route {'num_warps': 8}, whose result is 100% off" in caplog.text
 
 
 def test_a_window_is_the_last_run_of_wins():

@@ -1,7 +1,7 @@
 """Hill climbing from the tiles in force: try each size's neighbours, keep what is faster, and go on from there."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -18,6 +18,7 @@ _log = logging.getLogger(__name__)
 NOISE = 0.01  # a smaller gain in a block's time is not believed
 # Another order of summing flips a few FP8 roundings, routings and selections. A wrong kernel errs by far more.
 _MOST_ERROR = 0.1
+_LEFT_OUT = "left out %s, whose result is %.0f%% off: run `glmjax doctor` after tuning"
 _RANGES = {
     "num_warps": (1, 16),
     "num_stages": (1, 12),
@@ -39,8 +40,10 @@ def with_rules(runtime: Runtime, rules: Sequence[Rule]) -> Runtime:
     return replace(runtime, backend=replace(runtime.backend, tile_table=table))
 
 
-def measure(trial: Trial, runtimes: Sequence[Runtime], expected: np.ndarray | None = None) -> list[float]:
-    """The GPU's time under each. It is infinite if the program fails to build or launch, or gives another result."""
+def measure(
+    trial: Trial, runtimes: Sequence[Runtime], is_right: Callable[[int, np.ndarray], bool] | None = None
+) -> list[float]:
+    """The GPU's time under each. With `is_right`, it is infinite where a program fails to build, launch or pass."""
     with quietly(), ThreadPoolExecutor() as compilers:
         programs = [compilers.submit(trial.compile, runtime) for runtime in runtimes]
     runs = {}
@@ -48,13 +51,11 @@ def measure(trial: Trial, runtimes: Sequence[Runtime], expected: np.ndarray | No
         try:
             output = trial.first_output(program.result())
         except Exception as error:  # Triton's passes raise all kinds
-            if expected is None or isinstance(error, OSError):
+            if is_right is None or isinstance(error, OSError):
                 raise
             continue
-        if expected is None or np.linalg.norm(output - expected) <= _MOST_ERROR * np.linalg.norm(expected):
+        if is_right is None or is_right(number, output):
             runs[str(number)] = program.result()
-        else:
-            _log.warning("some tiles gave another result, and are left out: run `glmjax doctor` after tuning")
     times = timing.kernel_seconds(runs) if runs else {}
     return [times[str(number)].total() if str(number) in times else np.inf for number in range(len(runtimes))]
 
@@ -63,7 +64,15 @@ def climb(trial: Trial, runtime: Runtime, rules: list[Rule], rounds: int) -> Cli
     expected = trial.first_output(trial.compile(runtime))
 
     def times_of(choices: list[list[Rule]]) -> list[float]:
-        return measure(trial, [with_rules(runtime, choice) for choice in choices], expected)
+        def is_right(number: int, output: np.ndarray) -> bool:
+            error = np.linalg.norm(output - expected) / np.linalg.norm(expected)
+            if error <= _MOST_ERROR:
+                return True
+            new = [f"{rule.operation} {dict(rule.at + rule.tiles)}" for rule in choices[number] if rule not in rules]
+            _log.warning(_LEFT_OUT, " with ".join(new) or "the tiles in force", 100 * error)
+            return False
+
+        return measure(trial, [with_rules(runtime, choice) for choice in choices], is_right)
 
     before = best = np.inf
     moving = list(range(len(rules)))
