@@ -12,6 +12,7 @@ from glmjax.checkpoint.options import ModelOptions
 from glmjax.checkpoint.tile_files import tuned_table_path
 from glmjax.engine.sizing import Shape, Sizes
 from glmjax.tune import run, search
+from glmjax.tune.outcome import Outcome
 from glmjax.tune.run import Tuning, winning_window
 from pallas_kernels.tiles import Rule, TileTable
 from tests.checkpoints import DATA
@@ -34,8 +35,8 @@ class Landscape:
             raise RuntimeError("out of registers")
         return lambda: (1 + abs(math.log2(block_n / 128)) + abs(math.log2(warps / 8)), np.full(4, 1.0 + (warps == 8)))
 
-    def first_output(self, program):
-        return program()[1]
+    def first_outcome(self, program):
+        return Outcome(program()[1])
 
 
 def test_the_search_climbs_to_the_fastest_tiles_that_are_right(monkeypatch, capsys, caplog):
@@ -46,7 +47,29 @@ def test_the_search_climbs_to_the_fastest_tiles_that_are_right(monkeypatch, caps
     assert [dict(rule.tiles) for rule in found.rules] == [{"block_n": 256}, {"num_warps": 4}]
     assert (found.seconds_before, found.seconds) == (7, 3)
     assert not capsys.readouterr().out
-    assert "left out route {'num_warps': 8}, whose result is 100% off" in caplog.text
+    assert "left out route {'num_warps': 8}, with which the result is 100% off" in caplog.text
+
+
+def attention(swapped=0):
+    """Eight queries each take the mean of 2,048 random rows."""
+    rows = np.random.default_rng(0).normal(size=(8, 4096, 64))
+    selected = np.tile(np.arange(2048) + swapped, (8, 1))
+    return Outcome(rows[:, selected[0]].mean(axis=1), selected)
+
+
+def test_the_keys_that_rounding_swaps_are_no_fault():
+    found, expected = attention(swapped=20), attention()
+    assert found.fault(expected) is None
+    assert found._replace(selected=expected.selected).fault(expected) == "the result is 14% off"
+
+
+def test_swapped_keys_hide_no_fault():
+    found, expected = attention(swapped=20), attention()
+    assert attention(swapped=100).fault(expected) == "5% of the selected keys differ"
+    found.output[0] = 0
+    assert found.fault(expected) == "the result is 36% off"  # an eighth of it is missing
+    found.output[0] = np.nan
+    assert found.fault(expected) == "the result is not finite"
 
 
 def test_a_window_is_the_last_run_of_wins():

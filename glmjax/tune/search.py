@@ -10,15 +10,14 @@ import numpy as np
 
 from glmjax.bench import timing
 from glmjax.model.runtime import Runtime
+from glmjax.tune.outcome import Outcome
 from glmjax.tune.trial import Trial
 from pallas_kernels.launcher.compiler import quietly
 from pallas_kernels.tiles import Rule, TileTable
 
 _log = logging.getLogger(__name__)
 NOISE = 0.01  # a smaller gain in a block's time is not believed
-# Another order of summing flips a few FP8 roundings, routings and selections. A wrong kernel errs by far more.
-_MOST_ERROR = 0.1
-_LEFT_OUT = "left out %s, whose result is %.0f%% off: run `glmjax doctor` after tuning"
+_LEFT_OUT = "left out %s, with which %s: run `glmjax doctor` after tuning"
 _RANGES = {
     "num_warps": (1, 16),
     "num_stages": (1, 12),
@@ -41,7 +40,7 @@ def with_rules(runtime: Runtime, rules: Sequence[Rule]) -> Runtime:
 
 
 def measure(
-    trial: Trial, runtimes: Sequence[Runtime], is_right: Callable[[int, np.ndarray], bool] | None = None
+    trial: Trial, runtimes: Sequence[Runtime], is_right: Callable[[int, Outcome], bool] | None = None
 ) -> list[float]:
     """The GPU's time under each. With `is_right`, it is infinite where a program fails to build, launch or pass."""
     with quietly(), ThreadPoolExecutor() as compilers:
@@ -49,27 +48,26 @@ def measure(
     runs = {}
     for number, program in enumerate(programs):
         try:
-            output = trial.first_output(program.result())
+            outcome = trial.first_outcome(program.result())
         except Exception as error:  # Triton's passes raise all kinds
             if is_right is None or isinstance(error, OSError):
                 raise
             continue
-        if is_right is None or is_right(number, output):
+        if is_right is None or is_right(number, outcome):
             runs[str(number)] = program.result()
     times = timing.kernel_seconds(runs) if runs else {}
     return [times[str(number)].total() if str(number) in times else np.inf for number in range(len(runtimes))]
 
 
 def climb(trial: Trial, runtime: Runtime, rules: list[Rule], rounds: int) -> Climb:
-    expected = trial.first_output(trial.compile(runtime))
+    expected = trial.first_outcome(trial.compile(runtime))
 
     def times_of(choices: list[list[Rule]]) -> list[float]:
-        def is_right(number: int, output: np.ndarray) -> bool:
-            error = np.linalg.norm(output - expected) / np.linalg.norm(expected)
-            if error <= _MOST_ERROR:
+        def is_right(number: int, outcome: Outcome) -> bool:
+            if (fault := outcome.fault(expected)) is None:
                 return True
             new = [f"{rule.operation} {dict(rule.at + rule.tiles)}" for rule in choices[number] if rule not in rules]
-            _log.warning(_LEFT_OUT, " with ".join(new) or "the tiles in force", 100 * error)
+            _log.warning(_LEFT_OUT, " and ".join(new) or "the tiles in force", fault)
             return False
 
         return measure(trial, [with_rules(runtime, choice) for choice in choices], is_right)

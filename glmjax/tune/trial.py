@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from glmjax import compiling
 from glmjax.bench.inputs import random_batch, with_random_pages
@@ -23,10 +23,13 @@ from glmjax.model.kda import DeltaAttention
 from glmjax.model.plan import Parts
 from glmjax.model.residual import Residual
 from glmjax.model.runtime import Runtime
+from glmjax.tune.outcome import Outcome
 from pallas_kernels.dense_mla import Selection
 from pallas_kernels.paging import PAGE_SIZE
 from pallas_kernels.stacks import Layer
 from pallas_kernels.tiles import Rule, Tiles, TileTable
+
+Results = tuple[Float[Array, "tokens hidden"], Int32[Array, "tokens k"] | None]
 
 
 @dataclass(frozen=True)
@@ -63,40 +66,42 @@ class Trial:
         jax.eval_shape(functools.partial(self._run, runtime), *self._arguments())
         return list(dict.fromkeys(listener.heard))
 
-    def compile(self, runtime: Runtime) -> Callable[[], Float[Array, "tokens hidden"]]:
+    def compile(self, runtime: Runtime) -> Callable[[], Results]:
         jitted = compiling.jit(functools.partial(self._run, runtime), runtime.backend, donate_argnums=3)
         program = jitted.lower(*jax.tree.map(_abstract, self._arguments())).compile()
 
-        def run() -> Float[Array, "tokens hidden"]:
-            output, self._cache = program(*self._arguments())
-            return output
+        def run() -> Results:
+            results, self._cache = program(*self._arguments())
+            return results
 
         return run
 
-    def first_output(self, run: Callable[[], Array]) -> np.ndarray:
+    def first_outcome(self, run: Callable[[], Results]) -> Outcome:
         """From the same state for every program."""
         self._cache = self._new_cache()
-        return np.asarray(run()).astype(np.float32)
+        output, selected = jax.device_get(run())
+        return Outcome(output.astype(np.float32), selected)
 
     def _arguments(self) -> tuple[Any, ...]:
         return self._weights, self._batch, self._x, self._cache
 
     def _run(
         self, runtime: Runtime, weights: list[Array], batch: Batch, x: Float[Array, "tokens hidden"], cache: Cache
-    ) -> tuple[Float[Array, "tokens hidden"], Cache]:
+    ) -> tuple[Results, Cache]:
         (block, indexer), config = jax.tree.unflatten(self._structure, weights), self._config
         step = Step.begin(config, runtime, batch, cache.recurrent if isinstance(block, DeltaAttention) else None)
         residual = Residual.start(x, config.hyper.streams if config.hyper else None)
         at: Parts[Layer] = Parts._make([Layer.at(0)] * len(Parts._fields))
+        selected = None
         if isinstance(block, DeltaAttention):
             assert cache.recurrent is not None
             residual, state = block(step, at, residual, cache.recurrent)
             cache = cache._replace(recurrent=state)
         elif isinstance(block, SparseAttention):
-            residual, cache, _ = block(step, at, residual, cache, Selection(step.slots[:, None]), indexer)
+            residual, cache, (selected, _) = block(step, at, residual, cache, Selection(step.slots[:, None]), indexer)
         else:
             residual = block(step, at, residual)
-        return residual.update, cache
+        return (residual.update, selected), cache
 
 
 def _abstract(array: Array) -> jax.ShapeDtypeStruct:
