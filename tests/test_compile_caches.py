@@ -7,7 +7,6 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
-import numpy as np
 import pytest
 
 from glmjax import compiling
@@ -69,6 +68,6 @@ def test_a_home_folder_that_cannot_be_written_is_named_without_a_traceback(code)
 
 
 def test_tuning_does_not_take_a_full_disk_for_bad_tiles():
-    trial = SimpleNamespace(compile=mock.Mock(side_effect=OSError(errno.ENOSPC, "full")), first_output=None)
+    trial = SimpleNamespace(compile=mock.Mock(side_effect=OSError(errno.ENOSPC, "full")), first_outcome=None)
     with pytest.raises(OSError, match="full"):
-        search.measure(trial, [None], expected=np.zeros(1))
+        search.measure(trial, [None], is_right=lambda number, outcome: True)
