@@ -14,9 +14,11 @@ import triton.language as tl
 
 from glmjax import compiling, platform
 from glmjax.doctor import builds, probes, report
+from glmjax.doctor.comparison import Comparison
 from glmjax.doctor.distance import distances
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
+from glmjax.model.collectives import Peers
 from pallas_kernels import norm
 from pallas_kernels.backend import BFLOAT16, Backend
 from pallas_kernels.paging import PagedCache
@@ -137,6 +139,31 @@ def test_a_wrong_row_shows_however_much_the_cache_holds():
     actual, expected = (before.write(Layer.at(1), jnp.array([5]), jnp.full((1, 8), value)) for value in (2.2, 2.0))
     (distance,) = distances("prepare_mla", {"cache": before}, actual, expected)
     assert distance.error == pytest.approx(0.1, rel=1e-3) and distance.limit < 0.1
+
+
+def test_steps_that_leave_an_operation_idle_do_not_dilute_its_error():
+    def attend(backend, x, skipped):
+        return x * (1.0 if backend.kernels == "xla" else 1.02)
+
+    comparison = Comparison()
+    for skipped in (0, *[1] * 8):
+        comparison._both(attend, ROCM, jnp.ones((4, 8)), jnp.full(4, skipped))
+    (finding,) = comparison.worst()
+    assert finding.error == pytest.approx(0.02, rel=1e-3) and not finding.passed
+
+
+def test_one_rank_selects_for_every_row_in_shares_of_the_real_size():
+    """So dense attention and the gather, its reference, get selections on which they must agree."""
+    rows, sizes = jnp.arange(70)[:, None], set()
+
+    def work(share):
+        sizes.add(len(share))
+        return 2 * share
+
+    assert (Peers((), 4).share_rows(work, (rows,), 8) != 2 * rows).any()
+    with Comparison().intercepting():
+        np.testing.assert_array_equal(Peers((), 4).share_rows(work, (rows,), 8), 2 * rows)
+    assert sizes == {24}
 
 
 @pytest.mark.parametrize(("tokens", "swapped", "passes"), [(64, 1, True), (64, 2, False), (1, 1, False)])

@@ -215,3 +215,12 @@ def test_real_width_at_32k_agrees_with_xla_where_a_wrong_rope_pairing_does_not(t
     print(f"gap to xla {gap(reference):.3f}; to the wrong pairings {gap(wrong[0]):.3f} and {gap(wrong[1]):.3f}")
     assert len(ours["token_ids"]) == 8
     assert gap(reference) < REAL_WIDTH_TOLERANCE < min(map(gap, wrong))
+
+
+@pytest.mark.parametrize("shape", synthetic.SHAPES)
+def test_doctor_passes_a_sound_gpu(shape):
+    flags = ["--shape", shape, "--layers", "4", "--max-num-seqs", "1", "--max-num-batched-tokens", "512"]
+    command = [sys.executable, "-m", "glmjax", "doctor", *flags, "--gpu-memory-utilization", "0.2"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, text=True)
+    print(result.stdout)
+    assert result.returncode == 0 and "dense_mla" in result.stdout

@@ -12,14 +12,18 @@ from unittest.mock import patch
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Shaped
 
 from glmjax.doctor.distance import alike, distances, limit_of
+from glmjax.model.collectives import Peers
+from glmjax.model.padding import pad_rows
 from pallas_kernels.activations import Forms
 from pallas_kernels.backend import Backend
 
 # Each backend lays these results out in its own way. They are judged by what the operation that reads them gives.
 _INTERMEDIATE = ("group_by_expert", "expert_swiglu")
 _WITHOUT_KERNEL = ("partition", "plan_dense")
+_share_rows = Peers.share_rows
 
 
 class Finding(NamedTuple):
@@ -61,6 +65,7 @@ class Comparison:
         callers = [module for name, module in sys.modules.items() if name.startswith("glmjax.model.")]
         imported = {module for caller in callers for _, module in inspect.getmembers(caller, _is_kernel_module)}
         with contextlib.ExitStack() as patches:
+            patches.enter_context(patch.object(Peers, "share_rows", _do_every_share))
             for module in (*callers, *imported):
                 for name, operation in inspect.getmembers(module, _is_operation):
                     if module in callers or operation.__module__ == module.__name__:
@@ -71,7 +76,7 @@ class Comparison:
         """One for each operation. Errors are pooled: in a single token, one value that rounds apart is a large one."""
         jax.effects_barrier()
         findings = [
-            Finding(array.operation, array.rows, math.hypot(*errors) / math.sqrt(len(errors)), array.limit)
+            Finding(array.operation, array.rows, math.hypot(*errors) / math.sqrt(len(errors) or 1), array.limit)
             for array, errors in self._errors.items()
         ]
         worst = {each.operation: each for each in sorted(findings, key=lambda each: each.error / each.limit)}
@@ -83,7 +88,7 @@ class Comparison:
         """Returns the reference's result where it can, so that a wrong kernel does not spoil the next one's inputs."""
         given = inspect.signature(operation).bind(*positional, **keywords).arguments
         twins = {name: self._twins[id(value)] for name, value in given.items() if id(value) in self._twins}
-        for_reference = given | {name: twin.of_reference for name, twin in twins.items()}
+        for_reference = jax.tree.map(_as_stored, given | {name: twin.of_reference for name, twin in twins.items()})
         for_reference["backend"] = given["backend"].reference
         actual, expected = operation(**given), operation(**for_reference)
 
@@ -100,12 +105,33 @@ class Comparison:
         if operation.__module__.endswith(".codec"):  # whose functions' names say too little on their own
             name = f"codec.{name}"
         arrays = [_Compared(name, rows, max(each.limit, limit), place, each.shape) for place, each in enumerate(found)]
-        jax.debug.callback(functools.partial(self._record, arrays), jnp.stack([each.error for each in found]))
+        errors, idle = jnp.stack([each.error for each in found]), jnp.stack([each.idle for each in found])
+        jax.debug.callback(functools.partial(self._record, arrays), errors, idle)
         return expected if alike(actual, expected) else actual
 
-    def _record(self, arrays: list[_Compared], errors: np.ndarray) -> None:
-        for array, error in zip(arrays, np.asarray(errors).tolist(), strict=True):
-            self._errors.setdefault(array, []).append(math.inf if math.isnan(error) else error)
+    def _record(self, arrays: list[_Compared], errors: Float[Array, " arrays"], idle: Bool[Array, " arrays"]) -> None:
+        for array, error, is_idle in zip(arrays, np.asarray(errors).tolist(), np.asarray(idle), strict=True):
+            pool = self._errors.setdefault(array, [])
+            if not is_idle:
+                pool.append(math.inf if math.isnan(error) else error)
+
+
+def _as_stored(value: Any) -> Any:
+    """A kernel reads its inputs from memory. XLA would give the reference theirs from before the rounding to BF16."""
+    is_rounded = isinstance(value, jax.Array) and value.dtype == jnp.bfloat16
+    return jax.lax.optimization_barrier(value) if is_rounded else value
+
+
+def _do_every_share(
+    peers: Peers, work: Callable[..., Array], inputs: tuple[Any, ...], run: int
+) -> Shaped[Array, "rows width"]:
+    """Copies of one rank's selections would hold later tokens, which a gather reads and a mask leaves out."""
+    rows = len(jax.tree.leaves(inputs)[0])
+    if peers.names or peers.count == 1 or rows < peers.count * run:
+        return _share_rows(peers, work, inputs, run)
+    shares = jax.tree.map(lambda x: pad_rows(x, peers.count * run).reshape(peers.count, -1, *x.shape[1:]), inputs)
+    done = jax.lax.map(lambda share: work(*share), shares)
+    return done.reshape(-1, done.shape[2])[:rows]
 
 
 def _is_kernel_module(value: Any) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.codec import decode
@@ -29,6 +29,7 @@ _PARTS = (Activations, IndexQueries, *_STATES)
 
 class Distance(NamedTuple):
     error: Float[Array, ""]
+    idle: Bool[Array, ""]  # neither side wrote anything, so the agreement must not dilute other steps' errors
     limit: float
     shape: tuple[int, ...]
 
@@ -48,6 +49,7 @@ def distances(operation: str, arguments: dict[str, Any], actual: Any, expected: 
     if operation in ("linear_partials", "norm_linear"):
         actual, expected = _summed(actual), _summed(expected)
     actual = _without_freedoms(operation, arguments, actual, expected)
+    skipped = 1 - arguments["plan"].rows if operation == "dense_mla" else arguments.get("skipped")
     parts = (jax.tree.leaves(each, is_leaf=lambda node: isinstance(node, _PARTS)) for each in (actual, expected))
     for mine, theirs in zip(*parts, strict=True):
         if isinstance(mine, Activations) and not alike(mine, theirs):
@@ -55,9 +57,9 @@ def distances(operation: str, arguments: dict[str, Any], actual: Any, expected: 
         befores = [value for value in arguments.values() if isinstance(mine, _STATES) and type(value) is type(mine)]
         for arrays in zip(*(_values(part, arguments) for part in (mine, theirs, *befores)), strict=True):
             values, limits = zip(*arrays, strict=True)
-            if not befores and (skipped := arguments.get("skipped")) is not None:  # rows that another kernel writes
+            if not befores and skipped is not None:  # rows that another kernel writes
                 values = tuple(jnp.where(skipped, 0, each.T).T for each in values)
-            yield Distance(_error(*values), limits[0], values[0].shape)
+            yield Distance(*_error(*values), limits[0], values[0].shape)
 
 
 def _summed(result: Any) -> Any:
@@ -107,10 +109,11 @@ def _values(part: Any, arguments: dict[str, Any]) -> list[tuple[Array, float]]:
     return [(part, _WIDE_LIMIT)]
 
 
-def _error(actual: Array, expected: Array, before: Array | None = None) -> Float[Array, ""]:
+def _error(actual: Array, expected: Array, before: Array | None = None) -> tuple[Float[Array, ""], Bool[Array, ""]]:
     """Indices must be equal. A state is measured against what the step wrote to it, not against all that it holds."""
     if jnp.issubdtype(expected.dtype, jnp.integer):
-        return (actual != expected).any().astype(jnp.float32)
+        return (actual != expected).any().astype(jnp.float32), jnp.array(False)
     actual, expected = actual.astype(jnp.float32), expected.astype(jnp.float32)
     written = expected if before is None else jnp.where(expected != before.astype(jnp.float32), expected, 0)
-    return jnp.sqrt(jnp.square(actual - expected).sum() / jnp.maximum(jnp.square(written).sum(), 1e-30))
+    difference, size = jnp.square(actual - expected).sum(), jnp.square(written).sum()
+    return jnp.sqrt(difference / jnp.maximum(size, 1e-30)), difference + size == 0
