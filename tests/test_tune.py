@@ -98,6 +98,21 @@ def test_dense_attention_is_kept_where_it_pays_though_it_loses_in_the_largest_st
     assert [backend.tiles("group_by_expert", tokens=4, weight_bits=bits)["block_m"] for bits in (4, 8)] == [8, 16]
 
 
+def test_steps_larger_than_those_tuned_keep_their_dense_attention_and_ptpc(tmp_path, monkeypatch):
+    path, shapes = tmp_path / "tiles.yaml", [Shape(tokens, 2, None) for tokens in (8, 16)]
+    older = "{from_tokens: 8, most_keys: 999, keys_per_query: 6}"
+    path.write_text(f"format_version: 1\noperations:\n  dense_prompts: [{older}]")
+    monkeypatch.setattr(run, "with_random_weights", lambda model: model)
+    monkeypatch.setattr(Tuning, "_trial", lambda *_: None)
+    monkeypatch.setattr(run, "measure", lambda _, choices: (1, 0.5, 0.5)[: len(choices)])
+    tuning = Tuning(declared(), Sizes(64, 2, 16, 0, 4), context=64, path=path)
+    assert len([*tuning._find_dense("mla_0", shapes), *tuning._find_ptpc("kda_0", shapes)]) == 3
+
+    runtime = declared(tile_table=path, kda_ptpc="o_proj").runtime
+    assert [runtime.backend.tiles("dense_prompts", tokens=n, heads=1)["most_keys"] for n in (16, 32)] == [96, 999]
+    assert runtime.ptpc.output == range(8, 2**20 + 1)  # the bundled end
+
+
 def test_later_runs_of_the_same_model_pick_the_table_up(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     model = declared()
@@ -122,6 +137,6 @@ def test_every_kind_of_block_is_tuned_and_the_table_loads(tmp_path, monkeypatch)
     runtime = declared(tile_table=tmp_path / "tiles.yaml", kda_ptpc="o_proj").runtime
     assert runtime.backend.tiles("expert_down", tokens=2, weight_bits=4)["block_n"] == 128  # half the bundled 256
     assert runtime.backend.tiles("fuse_shared_expert", weight_bits=4) == {"from_tokens": 17}
-    assert runtime.ptpc.output == range(16, 17)
+    assert runtime.ptpc.output == range(16, 2**20 + 1)
     assert runtime.backend.tiles("dense_prompts", tokens=16, heads=1)["most_keys"] == 64  # four for each query
     assert [line.split()[3:5] for line in lines if line.startswith("mla")][2] == ["prompt,", "dense"]

@@ -95,7 +95,10 @@ class Tuning:
         heads = self._model.config.kda.heads // self._runtime.layout.ways("heads")
         for column, operation in enumerate(("ptpc_input", "ptpc_output"), start=1):
             first, last = winning_window({n: row[column] < (1 - NOISE) * row[0] for n, row in times.items()})
-            self._keep([Rule.for_shape(operation, {"heads": heads}, {"from_tokens": first, "to_tokens": last})])
+            window = {"from_tokens": first, "to_tokens": last}
+            if last == max(times, default=None):  # it still wins in the largest step tried, so no end was found
+                window["to_tokens"] = max(last, self._runtime.backend.tiles(operation, heads=heads)["to_tokens"])
+            self._keep([Rule.for_shape(operation, {"heads": heads}, window)])
             yield f"{name:8}{operation} is " + (f"faster from {first} to {last} tokens" if last else "never faster")
 
     def _find_dense(self, name: str, shapes: Sequence[Shape]) -> Iterator[str]:
@@ -104,6 +107,7 @@ class Tuning:
         rule = self._dense_rule(largest)
         steps = {shape.tokens: shape for shape in shapes}
         steps |= {largest.tokens << doubled: largest for doubled in range(rule["keys_per_query"].bit_length())}
+        steps[largest.tokens * rule["keys_per_query"]] = largest
 
         def pays(context: int, shape: Shape) -> bool:
             choices = [self._dense_up_to(keys, shape) for keys in (1, context)]
@@ -113,7 +117,7 @@ class Tuning:
         if wins := {n: pays(n, shape) for n, shape in steps.items() if rule["from_tokens"] <= n <= limit}:
             first, last = winning_window(wins)
             rule |= {"from_tokens": min(first, largest.tokens), "most_keys": last} if last else {"most_keys": 1}
-            self._keep([Rule("dense_prompts", (), tuple(rule.items()))])
+            self._keep([Rule("dense_prompts", (("tokens", largest.tokens),), tuple(rule.items()))])
             yield f"{name:8}dense attention is " + (f"faster from {first} to {last} tokens" if last else "never faster")
 
     def _dense_rule(self, shape: Shape) -> dict[str, int]:
@@ -146,4 +150,4 @@ def winning_window(wins: Mapping[int, bool]) -> tuple[int, int]:
 
 def _place(rule: Rule) -> tuple[object, ...]:
     """Sorts a rule before those that would cover it: those that name fewer sizes, and those of larger steps."""
-    return rule.operation, -len(rule.at), rule.at, rule.up_to
+    return rule.operation, -len(rule.at), rule.at, not rule.up_to, rule.up_to
