@@ -112,6 +112,7 @@ operations:
     - {up_to: {tokens: 16}, block_h: 16, block_n: 32, block_k: 64, splits: 16, num_warps: 4, num_stages: 5}
     - {up_to: {tokens: 32}, block_h: 16, block_n: 32, block_k: 64, splits: 8, num_warps: 4, num_stages: 5}
     - {up_to: {tokens: 128}, block_h: 16, block_n: 32, block_k: 64, splits: 4, num_warps: 4, num_stages: 5}
+    - {up_to: {tokens: 256, heads: 8}, block_h: 8, block_n: 64, block_k: 64, splits: 1, num_warps: 4, num_stages: 2}
     - {up_to: {heads: 8}, block_h: 8, block_n: 32, block_k: 64, splits: 1, num_warps: 4, num_stages: 2}
     - {block_h: 16, block_n: 64, block_k: 64, splits: 1, num_warps: 4, num_stages: 3}
   merge_splits:
