@@ -34,19 +34,30 @@ def call(*operands: jax.Array, spec: Launch) -> Sequence[jax.Array]:
 
 
 def _run(spec: Launch, _context: object, results: Sequence[Any], *operands: Any) -> None:
+    inputs = [np.asarray(operand) for operand in operands]
+    for number, array in enumerate(inputs):
+        if number not in dict(spec.aliases):
+            array.flags.writeable = False
+    new_results = [np.asarray(result) for result in results[: len(results) - len(spec.aliases)]]
+    for new in new_results:
+        new.reshape(-1).view(np.uint8).fill(0xFF)  # NaN or -1, so that a read of what was never written shows
+    buffers, scalars = iter([*inputs, *new_results]), iter(spec.scalars)
+    given = [each for each in spec.specialization.parameters if isinstance(each, Buffer | Scalar)]
+    execute(spec, [next(buffers) if isinstance(each, Buffer) else next(scalars) for each in given])
+
+
+def execute(spec: Launch, values: Sequence[np.ndarray | int]) -> None:
+    """Runs a launch in place, on a value for each parameter that is not a constant. Only results are writeable."""
     from triton.runtime import interpreter
 
-    new_results = [np.asarray(result) for result in results[: len(results) - len(spec.aliases)]]
-    for result in new_results:
-        result.reshape(-1).view(np.uint8).fill(0xFF)  # NaN or -1, so that a read of what was never written shows
-    buffers, scalars = iter([*map(np.asarray, operands), *new_results]), iter(spec.scalars)
+    remaining: Iterator[Any] = iter(values)
 
     def argument(parameter: Any) -> Any:
         value: np.integer
         if isinstance(parameter, Buffer):
-            value, kind = np.uint64(next(buffers).ctypes.data), tl.str_to_ty(parameter.triton_type, None)
+            value, kind = np.uint64(next(remaining).ctypes.data), tl.str_to_ty(parameter.triton_type, None)
         elif isinstance(parameter, Scalar):
-            value, kind = np.int32(next(scalars)), tl.int32
+            value, kind = np.int32(next(remaining)), tl.int32
         else:
             return None if parameter.value is None else tl.constexpr(parameter.value)
         return tl.tensor(interpreter.TensorHandle(np.array([value]), kind), kind)

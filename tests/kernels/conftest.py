@@ -3,8 +3,9 @@ import pytest
 
 from pallas_kernels.backend import BFLOAT16, Backend, architecture_of
 from tests.kernels.inputs import REAL, SMALL, Pair
+from tests.rigs import gfx950
 
-_TRITON = ["sm_90", pytest.param("gfx950", marks=pytest.mark.slow)]
+_TRITON = ["sm_90", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gfx950", "emulated"))]
 
 
 def with_pallas(*marks):
@@ -12,10 +13,25 @@ def with_pallas(*marks):
     return pytest.mark.parametrize("pair", [*_TRITON, pytest.param("pallas", marks=marks)], indirect=True)
 
 
+@pytest.fixture
+def emulator():
+    """Launches run as gfx950 code. Gives the number of those of each kernel."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("the emulator takes the interpreter's place, which is on a CPU")
+    with gfx950.emulating() as launched:
+        yield launched
+
+
 @pytest.fixture(params=_TRITON)
 def pair(request):
-    """The kernels and their references. A GPU runs its own tiles, and the interpreter runs each GPU's."""
+    """The kernels and their references.
+
+    A GPU runs its own tiles, the interpreter runs each GPU's, and the emulator runs the code that is built for gfx950.
+    """
     architecture = request.param
+    if architecture == "emulated":
+        request.getfixturevalue("emulator")
+        architecture = "gfx950"
     if architecture == "pallas":  # which has the same tiles everywhere
         try:
             architecture = architecture_of(jax.devices()[0])

@@ -31,6 +31,7 @@ from tests.kernels.test_moe import expert_stacks, random_routing, routed_mlp
 # An FP4 step is 25 to 50% of a value. Hidden values that differ by a BF16 rounding can lie on either side of one.
 FP4_ERROR = 2e-2
 NARROW = Forms(wide=True, group=32, packed=True)
+SMALL_FP4 = replace(SMALL, hidden=288, expert_width=160, experts=4)  # whole groups, but not whole steps
 most_regimes_are_slow = pytest.mark.parametrize(
     "regime", [pytest.param(each, marks=[] if each in ("one", "decode") else pytest.mark.slow) for each in REGIMES]
 )
@@ -43,8 +44,7 @@ def fp4_pair(request, pair):
 
 @pytest.fixture
 def fp4_size(size):
-    """Whole groups, but not whole steps."""
-    return replace(size, hidden=288, expert_width=160, experts=4) if size is SMALL else size
+    return SMALL_FP4 if size is SMALL else size
 
 
 def read_by(backend, x, stack):

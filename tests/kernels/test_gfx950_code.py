@@ -1,0 +1,108 @@
+"""One case of each kernel as gfx950 code. The `emulated` pair runs all the others, among the slow tests."""
+
+from dataclasses import replace
+
+import pytest
+
+from pallas_kernels.activations import Forms
+from pallas_kernels.backend import BFLOAT16, FP8_OCP, Backend
+from tests.kernels import (
+    test_codec,
+    test_dense_mla,
+    test_flash_projections,
+    test_hyper,
+    test_indexer,
+    test_kda,
+    test_mla,
+    test_moe,
+    test_mxfp4,
+    test_pooled_keys,
+    test_projections,
+)
+from tests.kernels.flash import SMALL_FLASH
+from tests.kernels.inputs import FP8_BLOCKS, PLAIN, SMALL, Pair
+from tests.rigs import gfx950
+from tests.test_programs import all_kernels
+
+WIDE = Pair(*(Backend.create(kernels, BFLOAT16, "gfx950") for kernels in ("triton", "xla")))
+FOUR_BIT = Pair(*(replace(backend, fp4_activations=True) for backend in WIDE))
+# The kernels that a case is here for, then a test and its arguments.
+CASES = {
+    "codec": (test_codec.test_each_side_reads_the_others_bytes, WIDE, SMALL, 4),
+    "rms_norm": (test_projections.test_rms_norm, WIDE, SMALL, True),
+    "norm_linear": (test_projections.test_one_token_is_normed_in_the_launch_that_projects_it, WIDE, SMALL, True),
+    "linear": (test_projections.test_projections_of_mixed_formats_share_a_launch, WIDE, SMALL, "prefill"),
+    "quantize": (
+        test_flash_projections.test_wide_activations_are_quantised_for_per_channel_weights,
+        WIDE,
+        SMALL_FLASH,
+        "few",
+    ),
+    "gated_norm": (test_flash_projections.test_gated_norm, WIDE, SMALL_FLASH, Forms(group=128), 128),
+    "route": (test_moe.test_router, WIDE, SMALL, "few"),
+    "group swiglu expert_down weighted_sum": (
+        test_mxfp4.test_routed_experts,
+        FOUR_BIT,
+        test_mxfp4.SMALL_FP4,
+        "decode",
+    ),
+    "down_and_sum": (test_moe.test_routed_experts, WIDE, SMALL, "one", FP8_BLOCKS),
+    "prepare_index": (test_indexer.test_fused_indexer, WIDE, SMALL),
+    "pooled_index": (test_pooled_keys.test_pooling_and_cache_write, WIDE, SMALL_FLASH, [9, 1, 2], [62, 7, 1], None, 0),
+    "mqa_logits": (test_indexer.test_logits, WIDE, SMALL, None),
+    # gfx950's tiles split only a choice of more than 256.
+    "top_k top_k_merge": (
+        test_indexer.test_top_k_is_exact_and_breaks_ties_by_position,
+        WIDE,
+        replace(SMALL, top_k=272),
+    ),
+    "sparse_mla merge_splits": (test_mla.test_sparse_attention, WIDE, SMALL, "decode", FP8_OCP),
+    "prepare_mla mask expand_keys dense_mla expand_values": (
+        test_dense_mla.test_a_step_with_dense_and_gathered_rows,
+        WIDE,
+        SMALL,
+        1,
+        FP8_BLOCKS,
+        BFLOAT16,
+    ),
+    "hyper_post hyper_pre": (test_hyper.test_from_one_block_to_the_next, WIDE, SMALL_FLASH, 19, 128, PLAIN),
+    "kda_decode kda_factor kda_summarize kda_chain kda_scan": (
+        test_kda.test_prompt_chunks_beside_decoding_rows,
+        WIDE,
+        SMALL_FLASH,
+    ),
+    "kda_keep": (test_kda.test_keeping_each_number_of_tokens, WIDE, SMALL_FLASH),
+}
+
+
+def kernels_of(case):
+    return {f"{name}_kernel" for name in case.split()}
+
+
+def check(case):
+    test, *arguments = CASES[case]
+    test(*arguments)
+
+
+def test_every_kernel_has_a_case():
+    assert set().union(*map(kernels_of, CASES)) == all_kernels()
+
+
+@pytest.mark.ci
+@pytest.mark.filterwarnings("ignore:All-NaN")
+@pytest.mark.parametrize("case", CASES)
+def test_a_case_runs_its_kernels_and_agrees_with_their_references(emulator, case):
+    check(case)
+    assert kernels_of(case) <= set(emulator)
+
+
+@pytest.mark.ci
+@pytest.mark.usefixtures("emulator")
+@pytest.mark.parametrize("instruction", ["s_barrier", "s_waitcnt vmcnt"])
+def test_a_kernel_fails_its_case_without(instruction):
+    with (
+        gfx950.emulating(lambda assembly: assembly.replace(instruction, ";")) as launched,
+        pytest.raises(AssertionError),
+    ):
+        check("linear")
+    assert launched == {"linear_kernel": 1}
