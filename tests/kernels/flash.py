@@ -17,12 +17,12 @@ class FlashSize(Size):
 
 
 SMALL_FLASH = FlashSize(**asdict(SMALL) | {"heads": 2, "rope": 0, "kda_width": 24})
-_REAL = FlashSize(
+REAL_FLASH = FlashSize(
     **asdict(REAL) | {"hidden": 4096, "q_rank": 1536, "nope": 256, "rope": 0, "experts": 288, "kda_width": 128}
 )
 # Odd little sizes for the interpreter, and one GPU's share of the model.
 each_size = pytest.mark.parametrize(
-    "flash", [pytest.param(SMALL_FLASH, id="small"), pytest.param(_REAL, id="tp8", marks=pytest.mark.gpu)]
+    "flash", [pytest.param(SMALL_FLASH, id="small"), pytest.param(REAL_FLASH, id="tp8", marks=pytest.mark.gpu)]
 )
 
 

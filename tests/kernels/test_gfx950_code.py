@@ -19,8 +19,8 @@ from tests.kernels import (
     test_pooled_keys,
     test_projections,
 )
-from tests.kernels.flash import SMALL_FLASH
-from tests.kernels.inputs import FP8_BLOCKS, PLAIN, SMALL, Pair
+from tests.kernels.flash import REAL_FLASH, SMALL_FLASH
+from tests.kernels.inputs import FP8_BLOCKS, PLAIN, REAL, SMALL, Pair
 from tests.rigs import gfx950
 from tests.test_programs import all_kernels
 
@@ -73,14 +73,29 @@ CASES = {
     ),
     "kda_keep": (test_kda.test_keeping_each_number_of_tokens, WIDE, SMALL_FLASH),
 }
+# One GPU's share of the real models, with few tokens and experts: other code than the small sizes get.
+SHARE = replace(REAL, experts=9, context=2300, tokens={"one": 1, "decode": 19, "prefill": 261})
+REAL_CASES = {
+    "linear": (test_projections.test_projections_of_mixed_formats_share_a_launch, WIDE, SHARE, "decode"),
+    "down_and_sum": (test_moe.test_routed_experts, WIDE, SHARE, "one", FP8_BLOCKS),
+    "swiglu expert_down": (test_mxfp4.test_routed_experts, FOUR_BIT, SHARE, "decode"),
+    "mqa_logits": (test_indexer.test_logits, WIDE, SHARE, 1),
+    "sparse_mla": (test_mla.test_sparse_attention, WIDE, SHARE, "decode", FP8_OCP),
+    "mask": (
+        test_dense_mla.test_the_mask_has_a_bit_for_each_selected_token,
+        WIDE,
+        replace(SHARE, heads=SMALL.heads),
+        4,
+    ),
+    "kda_scan": (test_kda.test_a_long_prompt_under_each_tile_rule, WIDE, REAL_FLASH, 200),
+}
 
 
 def kernels_of(case):
     return {f"{name}_kernel" for name in case.split()}
 
 
-def check(case):
-    test, *arguments = CASES[case]
+def check(test, *arguments):
     test(*arguments)
 
 
@@ -92,7 +107,14 @@ def test_every_kernel_has_a_case():
 @pytest.mark.filterwarnings("ignore:All-NaN")
 @pytest.mark.parametrize("case", CASES)
 def test_a_case_runs_its_kernels_and_agrees_with_their_references(emulator, case):
-    check(case)
+    check(*CASES[case])
+    assert kernels_of(case) <= set(emulator)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", REAL_CASES)
+def test_a_case_at_real_widths(emulator, case):
+    check(*REAL_CASES[case])
     assert kernels_of(case) <= set(emulator)
 
 
@@ -100,9 +122,10 @@ def test_a_case_runs_its_kernels_and_agrees_with_their_references(emulator, case
 @pytest.mark.usefixtures("emulator")
 @pytest.mark.parametrize("instruction", ["s_barrier", "s_waitcnt vmcnt"])
 def test_a_kernel_fails_its_case_without(instruction):
+    """The product of a prompt step, whose waves load their tiles straight into the LDS and share them."""
     with (
         gfx950.emulating(lambda assembly: assembly.replace(instruction, ";")) as launched,
         pytest.raises(AssertionError),
     ):
-        check("linear")
+        check(*CASES["linear"])
     assert launched == {"linear_kernel": 1}
