@@ -8,7 +8,7 @@ import triton.language as tl
 
 from pallas_kernels.backend import BFLOAT16, Backend
 from pallas_kernels.launcher import InPlace, Output, launch
-from tests.rigs.gfx950 import Fault, Unsupported
+from tests.rigs.gfx950 import Fault, Unsupported, emulating
 from tests.rigs.gfx950.machine import Kernel
 
 # Two waves load 128 words into the LDS, and store them in reverse, so each needs what the other has loaded.
@@ -146,6 +146,22 @@ def test_a_launch_writes_only_what_it_declares():
     backend = Backend.create("triton", BFLOAT16, "gfx950")
     with pytest.raises(jax.errors.JaxRuntimeError, match="argument 1 is written, but is not a result"):
         np.asarray(launch(backend, halve, (1,), {}, source=InPlace(ones, np.float32), target=zeros)["source"])
+
+
+@pytest.mark.usefixtures("emulator")
+def test_a_launch_whose_result_is_dropped_still_ends_in_the_emulator():
+    """As that of the step which the engine has queued when a reply ends."""
+    backend = Backend.create("triton", BFLOAT16, "gfx950")
+
+    @jax.jit
+    def step(values):
+        for _ in range(20):
+            values = launch(backend, halve, (1,), {}, source=values, target=Output((4,), np.float32))["target"]
+        return values
+
+    with emulating() as launched:
+        step(jax.numpy.sort(np.ones(10**6, np.float32))[:4])  # its input is not ready, so the call returns at once
+    assert launched == {"halve": 20}
 
 
 @pytest.mark.usefixtures("emulator")

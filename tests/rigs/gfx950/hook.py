@@ -39,5 +39,9 @@ def emulating(edit: Callable[[str], str] = lambda assembly: assembly) -> Iterato
     ):
         # XLA's threads flush subnormals, and so would one that they started. The kernels keep them.
         thread.submit(int).result()
-        yield launched
-        jax.block_until_ready(jax.live_arrays())  # a step that still runs would end in the interpreter
+        try:
+            yield launched
+        finally:
+            # A program that still runs would end in the interpreter. Its errors are for whoever reads its results.
+            with contextlib.suppress(jax.errors.JaxRuntimeError):
+                jax.effects_barrier()
