@@ -20,7 +20,7 @@ class Jump(NamedTuple):
     taken: np.ndarray  # by each wave
 
 
-@decodes(s_barrier=Stop.BARRIER, s_endpgm=Stop.END, s_nop=None, s_setprio=None)
+@decodes(s_barrier=Stop.BARRIER, s_endpgm=Stop.END, s_nop=None)
 def _request(_instruction: Instruction, request: Stop | None) -> Step:
     return lambda waves: request
 

@@ -6,7 +6,7 @@ import numpy as np
 from tests.rigs.gfx950.arithmetic import multiply_add
 from tests.rigs.gfx950.assembly import Instruction, Operand, Unsupported
 from tests.rigs.gfx950.decoding import Step, decodes
-from tests.rigs.gfx950.sdwa import field_writer, source_reader
+from tests.rigs.gfx950.sdwa import field_writer
 from tests.rigs.gfx950.vector import lane_by_lane, to_pair
 from tests.rigs.gfx950.waves import F16, F32, F64, I32, U8, U16, U32, Reader, Waves, reader, writer
 
@@ -89,10 +89,9 @@ def _narrow_pair(instruction: Instruction) -> Step:
 
 @decodes("v_fma_mix_f32")
 def _mixed_multiply_add(instruction: Instruction) -> Step:
-    """op_sel_hi says which sources are FP16, and op_sel in which half."""
+    """op_sel_hi says which sources are FP16."""
     target, *sources = instruction.operands
-    narrow, halves = instruction.take("op_sel_hi", (0, 0, 0)), instruction.take("op_sel", (0, 0, 0))
-    instruction.modifiers |= {f"src{number}_sel": "WORD_1" for number in range(3) if narrow[number] and halves[number]}
-    reads = [source_reader(instruction, n, source, F16 if narrow[n] else F32) for n, source in enumerate(sources)]
+    narrow = instruction.take("op_sel_hi", (0, 0, 0))
+    reads = [reader(source, F16 if half else F32) for source, half in zip(sources, narrow, strict=True)]
     write = writer(target, F32)
     return lambda waves: write(waves, multiply_add(*[read(waves) for read in reads]))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tests.rigs.gfx950.assembly import Instruction, Unsupported
+from tests.rigs.gfx950.assembly import Instruction
 from tests.rigs.gfx950.decoding import Step, decodes
 from tests.rigs.gfx950.waves import LANES, U32, Reader, Waves, Writer, reader, registers_of, writer
 
@@ -10,11 +10,9 @@ _ROW_START, _IN_ROW = LANES & 48, LANES & 15
 # The lane that each lane reads under a DPP control, or -1 for none.
 _DPP_SOURCES = {
     "quad_perm": lambda order: LANES & 60 | np.array(order)[LANES & 3],
-    "row_shl": lambda count: np.where(count + _IN_ROW < 16, LANES + count, -1),
     "row_shr": lambda count: np.where(count <= _IN_ROW, LANES - count, -1),
     "row_ror": lambda count: _ROW_START | (_IN_ROW - count) & 15,
     "row_bcast": lambda lane: {15: _ROW_START - 1, 31: np.where(LANES >= 32, 31, -1)}[lane],
-    "row_mirror": lambda _: LANES ^ 15,
     "row_half_mirror": lambda _: LANES ^ 7,
 }
 
@@ -88,16 +86,6 @@ def _gather_lanes(instruction: Instruction) -> Step:
     (target, address, source), offset = instruction.operands, instruction.take("offset", 0)
     read_address, read, write = reader(address, U32), reader(source, U32), writer(target, U32)
     return lambda waves: write(waves, _from_lanes(read(waves) * waves.active, (read_address(waves) + offset) >> 2 & 63))
-
-
-@decodes("ds_swizzle_b32")
-def _swizzle(instruction: Instruction) -> Step:
-    (target, source), pattern = instruction.operands, instruction.take("offset")
-    distances = {f"swizzle(SWAP,{distance})": distance for distance in (1, 2, 4, 8, 16)}
-    if pattern not in distances:
-        raise Unsupported(f"the pattern {pattern}")
-    read, write, partners = reader(source, U32), writer(target, U32), LANES ^ distances[pattern]
-    return lambda waves: write(waves, (read(waves) * waves.active)[:, partners])
 
 
 def _from_lanes(values: np.ndarray, lanes: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """The scalar ALU. A row gives the type of the result, those of the sources, and the operation."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tests.rigs.gfx950.arithmetic import (
@@ -11,7 +13,7 @@ from tests.rigs.gfx950.arithmetic import (
     shift_right,
     unchanged,
 )
-from tests.rigs.gfx950.assembly import Instruction
+from tests.rigs.gfx950.assembly import Instruction, Operand
 from tests.rigs.gfx950.decoding import Step, decodes
 from tests.rigs.gfx950.waves import EXEC, I16, I32, I64, SCC, U16, U32, U64, Waves, reader, writer
 
@@ -22,11 +24,10 @@ _LOGIC = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "andn2": lambda a, b: a & ~b,
-    "orn2": lambda a, b: a | ~b,
 }
 
 
-def _sources(operands: list, types: list[np.dtype]):
+def _sources(operands: list[Operand], types: list[np.dtype]) -> Callable[[Waves], list[np.ndarray]]:
     reads = [reader(*each) for each in zip(operands, types, strict=True)]
     return lambda waves: [read(waves) for read in reads]
 
@@ -97,20 +98,12 @@ def _scc_on_overflow(instruction: Instruction, row: tuple) -> Step:
 
 @decodes("s_addk_i32")
 def _add_short_constant(instruction: Instruction) -> Step:
-    target, constant = instruction.operands
-    a, b, write = reader(target, I32), reader(constant, I16), writer(target, I32)
-
-    def step(waves: Waves) -> None:
-        exact = a(waves).astype(I64) + b(waves)
-        write(waves, exact)
-        _write_scc(waves, exact != exact.astype(I32))
-
-    return step
+    instruction.operands.insert(0, instruction.operands[0])
+    return _scc_on_overflow(instruction, (I32, lambda a, b, _: a + b.astype(I16)))
 
 
 @decodes(
     s_mulk_i32=(I32, [I32, I16], np.multiply),
-    s_bitset0_b32=(U32, [U32, U32], lambda a, bit: a & ~(1 << (bit & 31))),
     s_bitset1_b32=(U32, [U32, U32], lambda a, bit: a | 1 << (bit & 31)),
 )
 def _in_place(instruction: Instruction, row: tuple) -> Step:
@@ -122,7 +115,6 @@ def _in_place(instruction: Instruction, row: tuple) -> Step:
     s_min_i32=(I32, np.less),
     s_max_i32=(I32, np.greater),
     s_min_u32=(U32, np.less),
-    s_max_u32=(U32, np.greater),
 )
 def _scc_if_first_wins(instruction: Instruction, row: tuple) -> Step:
     (target, *sources), (dtype, wins) = instruction.operands, row
@@ -159,7 +151,7 @@ def _select(instruction: Instruction, dtype: np.dtype) -> Step:
 
 
 @decodes(**{f"s_{name}_saveexec_b64": operation for name, operation in _LOGIC.items()})
-def _save_exec(instruction: Instruction, operation) -> Step:
+def _save_exec(instruction: Instruction, operation: Callable[..., np.ndarray]) -> Step:
     target, source = instruction.operands
     read, save, write_exec = _sources([source, EXEC], [U64, U64]), writer(target, U64), writer(EXEC, U64)
 

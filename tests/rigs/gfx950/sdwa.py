@@ -31,9 +31,9 @@ def target_writer(instruction: Instruction, dtype: np.dtype) -> Writer:
     field, rest = instruction.take("dst_sel", "DWORD"), instruction.take("dst_unused")
     if field == "DWORD":
         return writer(target, dtype)
-    if rest not in ("UNUSED_PAD", "UNUSED_PRESERVE"):
+    if rest != "UNUSED_PAD":
         raise Unsupported(f"the modifier dst_unused:{rest}")
-    return field_writer(target, dtype, field, preserve=rest == "UNUSED_PRESERVE")
+    return field_writer(target, dtype, field, preserve=False)
 
 
 def field_writer(target: Operand, dtype: np.dtype, field: str, preserve: bool) -> Writer:

@@ -27,9 +27,7 @@ from tests.rigs.gfx950.waves import (
 Addresser = Callable[[Waves], tuple[np.ndarray, np.ndarray]]  # gives which lanes reach memory, and their addresses
 _WORDS = {"dword": 4, "dwordx2": 8, "dwordx3": 12, "dwordx4": 16}
 _LOADS = {"ubyte": 1, "ushort": 2, **_WORDS}
-# The bytes, and the first of them in the register.
-_STORES = {"byte": (1, 0), "short": (2, 0), "byte_d16_hi": (1, 2), "short_d16_hi": (2, 2)}
-_STORES |= {name: (size, 0) for name, size in _WORDS.items()}
+_STORES = {"byte": 1, "short": 2, **_WORDS}
 
 
 def _data_reader(operand: Operand, size: int, first: int = 0) -> Reader:
@@ -61,10 +59,9 @@ def _global(instruction: Instruction, operands: list[Operand], _size: int) -> Ad
 def _buffer(instruction: Instruction, operands: list[Operand], size: int) -> Addresser:
     """A lane whose offset lies past the descriptor's range loads zeros and stores nothing. Triton masks so."""
     (lane, descriptor, scalar), offset = operands, instruction.take("offset", 0)
-    instruction.take("offen")  # without it, the lane's offset is `off`
-    read_lane = reader(Operand("constant", 0) if lane.kind == "off" else lane, U32)
+    instruction.take("offen")  # without it `lane` is `off`, which cannot be read
     read_low, read_high, read_range = (reader(register(descriptor, index), U32) for index in range(3))
-    read_scalar = reader(scalar, U32)
+    read_lane, read_scalar = reader(lane, U32), reader(scalar, U32)
 
     def locate(waves: Waves) -> tuple[np.ndarray, np.ndarray]:
         offsets = (read_lane(waves) + offset).astype(I64)
@@ -124,12 +121,12 @@ def _load_to_lds(instruction: Instruction, row: tuple) -> Step:
 
 
 @decodes(
-    **{f"global_store_{name}": (_global, *part) for name, part in _STORES.items()},
-    **{f"buffer_store_{name}": (_buffer, *part) for name, part in _STORES.items()},
+    **{f"global_store_{name}": (_global, size) for name, size in _STORES.items()},
+    **{f"buffer_store_{name}": (_buffer, size) for name, size in _STORES.items()},
 )
 def _store(instruction: Instruction, row: tuple) -> Step:
-    addressing, size, first = row
-    read = _data_reader(instruction.operands.pop(1 if addressing is _global else 0), size, first)
+    addressing, size = row
+    read = _data_reader(instruction.operands.pop(1 if addressing is _global else 0), size)
     locate = addressing(instruction, instruction.operands, size)
 
     def step(waves: Waves) -> None:

@@ -198,7 +198,6 @@ def _truth_table(instruction: Instruction, dtype: np.dtype) -> Step:
     v_subrev_co_u32=([U32, U32], lambda a, b: b - a),
     v_addc_co_u32=([U32, U32, MASK], lambda a, b, carry: a + b + carry),
     v_subb_co_u32=([U32, U32, MASK], lambda a, b, borrow: a - b - borrow),
-    v_subbrev_co_u32=([U32, U32, MASK], lambda a, b, borrow: b - a - borrow),
 )
 def _with_carry(instruction: Instruction, row: tuple) -> Step:
     (target, carry, *sources), (types, operation) = instruction.operands, row
