@@ -8,7 +8,7 @@ import jax
 import ml_dtypes
 import numpy as np
 
-from pallas_kernels.tiles import Tiles, TileTable, bundled_tables
+from pallas_kernels.tiles import Rule, Tiles, TileTable, bundled_tables
 
 Kernels = Literal["triton", "pallas", "xla"]
 
@@ -16,6 +16,9 @@ BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 FLOAT32 = np.dtype(np.float32)
 FP8_OCP = np.dtype(ml_dtypes.float8_e4m3fn)
 FP8_FNUZ = np.dtype(ml_dtypes.float8_e4m3fnuz)
+
+# The one choice that is not a kernel's, so that the references need it too.
+_WITHOUT_TILES = TileTable((Rule("fuse_shared_expert", up_to=(), tiles=(("from_tokens", 1),)),), "the defaults")
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,14 @@ class Backend:
             raise ValueError(f"the {kernels} kernels compute in bfloat16; {dtype} needs the xla kernels")
         if kernels == "pallas":
             _check_pallas(architecture)
+        if kernels == "triton" and architecture.startswith("gfx") and jax.default_backend() == "gpu":
+            _check_rocm()
         bundled = bundled_tables()
         if kernels == "triton" and architecture not in bundled:
             raise ValueError(
                 f"the triton kernels have tiles for {', '.join(bundled)}, not for {architecture}; use the xla kernels"
             )
-        table = bundled.get(architecture, TileTable(()))
+        table = bundled.get(architecture, _WITHOUT_TILES)
         # FNUZ belongs to gfx942 alone: gfx950 has the same type as NVIDIA.
         fp8 = FP8_FNUZ if architecture == "gfx942" else FP8_OCP
         return cls(
@@ -68,6 +73,11 @@ class Backend:
 
     def tiles(self, operation: str, **shape: int) -> Tiles:
         return self.tile_table.choose(operation, shape)
+
+
+def _check_rocm() -> None:
+    if jax.__version_info__ < (0, 11, 2):
+        raise ValueError(f"on ROCm the triton kernels need JAX 0.11.2 or later, and this is {jax.__version__}")
 
 
 def _check_pallas(architecture: str) -> None:

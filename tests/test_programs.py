@@ -122,6 +122,13 @@ def test_every_tile_table_has_a_last_rule_for_every_operation():
         assert {rule.operation for rule in table.rules if not rule.up_to} == set(SHAPES), architecture
 
 
+@pytest.mark.parametrize(("architecture", "name"), [("gfx90a", "fp8-drafts"), ("sm_80", "flash"), ("sm_100", "mxfp4")])
+def test_the_xla_kernels_need_no_tile_table(architecture, name, quick_sharding):
+    model, sizes = rank(architecture, **MODELS[name], layers=4, kernels="xla", sharding=quick_sharding)
+    shapes = sizes.step_shapes()
+    assert list(step_launches(model, sizes, [shapes[0], shapes[-1]])) == []
+
+
 def bodies(jaxpr):
     yield jaxpr
     for inner in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):

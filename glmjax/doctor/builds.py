@@ -17,16 +17,15 @@ from pallas_kernels.launcher.spec import Launch, Specialization
 
 
 class Target(NamedTuple):
-    shared_bytes: int  # LDS, or shared memory, for one program
     fp8_product: str  # patterns for the instructions that multiply FP8, and blocks under their own scales
     scaled_product: str | None
     may_spill: bool = False  # where tiles were chosen by timing them, some of the fastest do
 
 
 TARGETS = {
-    "gfx950": Target(160 * 1024, r"f8f6f4|fp8_fp8", r"v_mfma_scale"),
-    "gfx942": Target(64 * 1024, r"fp8_fp8", None),
-    "sm_90": Target(227 * 1024, r"e4m3", None, may_spill=True),
+    "gfx950": Target(r"f8f6f4|fp8_fp8", r"v_mfma_scale"),
+    "gfx942": Target(r"fp8_fp8", None),
+    "sm_90": Target(r"e4m3", None, may_spill=True),
 }
 
 
@@ -70,8 +69,8 @@ def _inspect(specialization: Specialization, tokens: range) -> Build:
     target, shared = TARGETS[specialization.architecture], binary.metadata.shared
     instructions, registers, spills = _read_amd(binary) if "amdgcn" in binary.asm else _read_nvidia(binary)
     problems = ["spills"] * (spills > 0 and not target.may_spill)
-    if shared > target.shared_bytes:
-        problems.append(f"exceeds the {target.shared_bytes // 1024} KiB of LDS")
+    if shared > (room := compiler.SHARED_BYTES[specialization.architecture]):
+        problems.append(f"exceeds the {room // 1024} KiB of LDS")
     # Where it finds no instruction for a product, Triton widens the operands and says nothing.
     source, used = binary.asm["ttir"], " ".join(instructions)
     if re.search(r"tt\.dot .*xf8E4M3", source) and not re.search(target.fp8_product, used):

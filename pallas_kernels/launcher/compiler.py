@@ -15,6 +15,8 @@ from triton.compiler import ASTSource, CompiledKernel
 
 from pallas_kernels.launcher.spec import Buffer, Constant, Parameter, Specialization
 
+SHARED_BYTES = {"gfx950": 160 * 1024, "gfx942": 64 * 1024, "sm_90": 227 * 1024}  # of LDS, for one program
+
 _builders = ThreadPoolExecutor(thread_name_prefix="triton-build")
 _parser_lock = threading.Lock()
 
@@ -60,17 +62,10 @@ def _compile(specialization: Specialization) -> CompiledKernel:
             if target.backend == "hip" and parameter.small:
                 attributes[path].append(["tt.pointer_range", 32])
     source = _Source(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, attributes)
-    with writing_to(f"{triton.knobs.cache.dir} or {tempfile.gettempdir()}"):
-        return triton.compile(source, target=target, options=dict(specialization.options, enable_fp_fusion=True))
-
-
-@contextlib.contextmanager
-def writing_to(place: str) -> Iterator[None]:
-    """The error of a full disk names no file."""
     try:
-        yield
-    except OSError as error:
-        error.filename = error.filename or place
+        return triton.compile(source, target=target, options=dict(specialization.options, enable_fp_fusion=True))
+    except OSError as error:  # that of a full disk names no file
+        error.filename = error.filename or f"{triton.knobs.cache.dir} or {tempfile.gettempdir()}"
         raise
 
 

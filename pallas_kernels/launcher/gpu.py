@@ -1,25 +1,16 @@
 """Hands a built kernel to jaxlib's Triton runtime as an XLA custom call."""
 
-import atexit
-import fcntl
 import functools
 import hashlib
-import os
-import shutil
-import tempfile
-import threading
 import zlib
 from collections.abc import Sequence
-from pathlib import Path
 
 import jax
 from jaxlib import gpu_triton
+from triton.compiler import CompiledKernel
 
-from pallas_kernels.launcher.compiler import build, writing_to
+from pallas_kernels.launcher.compiler import SHARED_BYTES, build
 from pallas_kernels.launcher.spec import Buffer, Launch, Scalar
-
-_FIRST_PRIVATE_DESCRIPTOR = 917  # far above those in use, and under the usual limit of 1024
-_staging_lock = threading.Lock()
 
 
 def call(*operands: jax.Array, spec: Launch) -> Sequence[jax.Array]:
@@ -32,10 +23,12 @@ def call(*operands: jax.Array, spec: Launch) -> Sequence[jax.Array]:
 def _serialize(spec: Launch) -> bytes:
     binary = build(spec.specialization)
     metadata = binary.metadata
-    if metadata.target.backend == "hip":
-        code, compute_capability = str(stage_code_object(binary.asm["hsaco"], metadata.shared)), 0
+    if metadata.shared > (room := SHARED_BYTES[spec.specialization.architecture]):
+        raise ValueError(f"with these tiles {spec.name} takes {metadata.shared} bytes of LDS, and the GPU has {room}")
+    if metadata.target.backend == "hip":  # where PTX would go, jaxlib needs only a key for its cache
+        code, compute_capability, image = hashlib.sha256(binary.asm["hsaco"]).hexdigest(), 0, _module_image(binary)
     else:
-        code, compute_capability = binary.asm["ptx"], metadata.target.arch
+        code, compute_capability, image = binary.asm["ptx"], metadata.target.arch, b""
     scratch = (metadata.global_scratch_size, metadata.global_scratch_align) if _needs_scratch(metadata) else ()
     kernel = gpu_triton.TritonKernel(
         metadata.name, metadata.num_warps, 1, metadata.shared, code, "", compute_capability, *scratch
@@ -48,37 +41,30 @@ def _serialize(spec: Launch) -> bytes:
         for parameter in spec.specialization.parameters
         if isinstance(parameter, Buffer | Scalar)
     ]
-    return zlib.compress(gpu_triton.TritonKernelCall(kernel, *spec.grid, parameters).to_proto(spec.name, b""))
+    return zlib.compress(gpu_triton.TritonKernelCall(kernel, *spec.grid, parameters).to_proto(spec.name, b"") + image)
 
 
 def _needs_scratch(metadata: object) -> bool:
     return bool(getattr(metadata, "global_scratch_size", 0))
 
 
-def stage_code_object(code: bytes, shared_bytes: int) -> Path:
-    """Writes an AMD code object where jaxlib can read it, which it does once for each LDS size and then deletes it."""
-    with _staging_lock:  # programs are lowered in threads, and a cache alone would let each make its own folder
-        return _stage(code, shared_bytes)
+def _module_image(binary: CompiledKernel) -> bytes:
+    """A message that adds an AMD code object to a serialised call, since protobuf merges messages that are joined.
 
-
-@functools.cache
-def _stage(code: bytes, shared_bytes: int) -> Path:
-    path = _private_folder() / f"{hashlib.sha256(code).hexdigest()}-{shared_bytes}.hsaco"
-    with writing_to(tempfile.gettempdir()):
-        path.write_bytes(code)
-    return path
-
-
-@functools.cache
-def _private_folder() -> Path:
-    """A folder of this process alone that has the same name in every process.
-
-    The path of a code object is part of the program. A random one would defeat the compilation cache, and under a
-    shared one processes would delete each other's files. A path through a fixed file descriptor does neither.
+    jaxlib's Python API takes only a path, and programs that compile side by side race to read and delete that file.
+    The numbers are those of jaxlib's triton.proto, from JAX 0.11.2 on.
     """
-    folder = tempfile.mkdtemp(prefix="glmjax-")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    opened = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    fixed = fcntl.fcntl(opened, fcntl.F_DUPFD_CLOEXEC, _FIRST_PRIVATE_DESCRIPTOR)
-    os.close(opened)
-    return Path(f"/proc/self/fd/{fixed}")
+    image = (
+        _field(1, binary.asm["hsaco"]) + _field(2, binary.metadata.name.encode()) + _field(3, binary.metadata.shared)
+    )
+    return _field(1, _field(1, _field(11, image)))  # kernel_call.kernel.module_image
+
+
+def _field(number: int, value: bytes | int) -> bytes:
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value)
+    return _varint(number << 3 | 2) + _varint(len(value)) + value
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([0x80 | value & 0x7F]) + _varint(value >> 7)

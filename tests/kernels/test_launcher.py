@@ -1,10 +1,3 @@
-import os
-import re
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -15,7 +8,6 @@ import triton.language as tl
 
 from pallas_kernels.backend import BFLOAT16, FP8_OCP
 from pallas_kernels.launcher import InPlace, Output, launch
-from pallas_kernels.launcher.gpu import stage_code_object
 from tests.kernels.inputs import FP8_BLOCKS, Random
 from tests.kernels.test_indexer import index_inputs, write_index
 from tests.kernels.test_mla import latent_inputs, write_latents
@@ -71,31 +63,3 @@ def test_cache_writes_repeat_whether_donated_or_live(pair, size, which):
     np.testing.assert_array_equal(on_device.data, cache.data)
     for again in (live(on_device), donating(jax.tree.map(jnp.array, cache)), donating(on_device)):
         jax.tree.map(np.testing.assert_array_equal, jax.device_get(again), first)
-
-
-@pytest.mark.parametrize("program", ["norm", pytest.param("step", marks=pytest.mark.slow)])
-@pytest.mark.ci
-def test_two_rocm_processes_lower_to_one_text_and_each_reads_its_own_code_objects(program, tmp_path):
-    """Equal texts find each other in the compilation cache. Each process builds its kernels from nothing."""
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.kernels.rocm_stand_in", program],
-            cwd=Path(__file__).parents[2],
-            env=os.environ | {"TRITON_CACHE_DIR": str(tmp_path / seed), "PYTHONHASHSEED": seed, "JAX_PLATFORMS": "cpu"},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        for seed in "12"
-    ]
-    digests = [process.stdout.readline() for process in processes]
-    reports = [process.communicate("\n")[0] for process in processes]  # the first has ended before the second reads
-    assert len(digests[0]) > 64 and digests[0] == digests[1]
-    assert re.fullmatch(r"[1-9]\d* read, 0 left\n", reports[0]) and reports[0] == reports[1]
-
-
-def test_a_code_object_has_one_file_for_each_time_that_jaxlib_reads_it():
-    (path,) = set(ThreadPoolExecutor(16).map(stage_code_object, [b"code"] * 16, [0] * 16))
-    assert path.read_bytes() == b"code"
-    path.unlink()
-    assert stage_code_object(b"code", 1024).read_bytes() == b"code"
