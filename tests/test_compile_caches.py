@@ -4,13 +4,11 @@ import errno
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 
 from glmjax import compiling
-from glmjax.tune import search
 from tests.command import refusal
 
 CACHED_SUM = """
@@ -65,9 +63,3 @@ def test_a_home_folder_that_cannot_be_written_is_named_without_a_traceback(code)
     with mock.patch("glmjax.cli.app", side_effect=failure), mock.patch("os._exit", sys.exit):
         message = refusal("doctor")
     assert "/home/.triton" in message and os.strerror(code) in message
-
-
-def test_tuning_does_not_take_a_full_disk_for_bad_tiles():
-    trial = SimpleNamespace(compile=mock.Mock(side_effect=OSError(errno.ENOSPC, "full")), first_outcome=None)
-    with pytest.raises(OSError, match="full"):
-        search.measure(trial, [None], is_right=lambda number, outcome: True)

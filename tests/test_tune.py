@@ -2,9 +2,12 @@
 
 import math
 from collections import Counter
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
+from jax.errors import JaxRuntimeError
 
 from glmjax.bench import timing
 from glmjax.checkpoint.loading import declare_one_rank
@@ -14,6 +17,7 @@ from glmjax.engine.sizing import Shape, Sizes
 from glmjax.tune import run, search
 from glmjax.tune.outcome import Outcome
 from glmjax.tune.run import Tuning, winning_window
+from glmjax.tune.trial import UnfitTiles
 from pallas_kernels.tiles import Rule, TileTable
 from tests.checkpoints import DATA
 
@@ -32,7 +36,7 @@ class Landscape:
         warps = runtime.backend.tiles("route", tokens=1)["num_warps"]
         if block_n == 128:
             print("the kernel's whole assembly")
-            raise RuntimeError("out of registers")
+            raise UnfitTiles("out of registers")
         return lambda: (1 + abs(math.log2(block_n / 128)) + abs(math.log2(warps / 8)), np.full(4, 1.0 + (warps == 8)))
 
     def first_outcome(self, program):
@@ -48,6 +52,17 @@ def test_the_search_climbs_to_the_fastest_tiles_that_are_right(monkeypatch, caps
     assert (found.seconds_before, found.seconds) == (7, 3)
     assert not capsys.readouterr().out
     assert "left out route {'num_warps': 8}, with which the result is 100% off" in caplog.text
+
+
+def test_an_error_of_the_machine_is_not_taken_for_bad_tiles():
+    def times(error):
+        trial = SimpleNamespace(compile=mock.Mock(side_effect=error), first_outcome=None)
+        return search.measure(trial, [None], is_right=lambda number, outcome: True)
+
+    assert times(UnfitTiles()) == times(JaxRuntimeError("RESOURCE_EXHAUSTED: 90 GiB of scratch")) == [np.inf]
+    for error in (JaxRuntimeError("NOT_FOUND: a.hsaco"), JaxRuntimeError("INTERNAL: illegal address"), OSError()):
+        with pytest.raises(type(error)):
+            times(error)
 
 
 def attention(swapped=0):

@@ -7,11 +7,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from jax.errors import JaxRuntimeError
 
 from glmjax.bench import timing
 from glmjax.model.runtime import Runtime
 from glmjax.tune.outcome import Outcome
-from glmjax.tune.trial import Trial
+from glmjax.tune.trial import Trial, UnfitTiles
 from pallas_kernels.launcher.compiler import quietly
 from pallas_kernels.tiles import Rule, TileTable
 
@@ -42,15 +43,18 @@ def with_rules(runtime: Runtime, rules: Sequence[Rule]) -> Runtime:
 def measure(
     trial: Trial, runtimes: Sequence[Runtime], is_right: Callable[[int, Outcome], bool] | None = None
 ) -> list[float]:
-    """The GPU's time under each. With `is_right`, it is infinite where a program fails to build, launch or pass."""
+    """The GPU's time under each. With `is_right`, it is infinite where the tiles do not build, fit or pass.
+
+    Any other error is the machine's, and is raised: to skip the candidate would leave slower tiles in the table.
+    """
     with quietly(), ThreadPoolExecutor() as compilers:
         programs = [compilers.submit(trial.compile, runtime) for runtime in runtimes]
     runs = {}
     for number, program in enumerate(programs):
         try:
             outcome = trial.first_outcome(program.result())
-        except Exception as error:  # Triton's passes raise all kinds
-            if is_right is None or isinstance(error, OSError):
+        except (UnfitTiles, JaxRuntimeError) as error:
+            if is_right is None or not (isinstance(error, UnfitTiles) or "RESOURCE_EXHAUSTED" in str(error)):
                 raise
             continue
         if is_right is None or is_right(number, outcome):

@@ -14,6 +14,7 @@ from glmjax import compiling
 from glmjax.bench.inputs import random_batch, with_random_pages
 from glmjax.checkpoint.synthetic import uniform_noise
 from glmjax.engine.sizing import Shape
+from glmjax.errors import first_line
 from glmjax.model.attention import SparseAttention
 from glmjax.model.batch import Batch, Step
 from glmjax.model.cache import Cache
@@ -30,6 +31,10 @@ from pallas_kernels.stacks import Layer
 from pallas_kernels.tiles import Rule, Tiles, TileTable
 
 Results = tuple[Float[Array, "tokens hidden"], Int32[Array, "tokens k"] | None]
+
+
+class UnfitTiles(Exception):
+    """A kernel cannot be built with them, or not for this GPU."""
 
 
 @dataclass(frozen=True)
@@ -67,8 +72,14 @@ class Trial:
         return list(dict.fromkeys(listener.heard))
 
     def compile(self, runtime: Runtime) -> Callable[[], Results]:
-        jitted = compiling.jit(functools.partial(self._run, runtime), runtime.backend, donate_argnums=3)
-        program = jitted.lower(*jax.tree.map(_abstract, self._arguments())).compile()
+        jitted = compiling.jit(functools.partial(self._run, runtime), runtime, donate_argnums=3)
+        try:
+            lowered = jitted.lower(*jax.tree.map(_abstract, self._arguments()))  # which builds the kernels
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # Triton's passes raise all kinds
+            raise UnfitTiles(first_line(error)) from error
+        program = lowered.compile()
 
         def run() -> Results:
             results, self._cache = program(*self._arguments())
