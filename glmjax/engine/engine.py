@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jaxtyping import Array, Int32
 
 from glmjax import hosts
 from glmjax.chat import Tokenizer
@@ -51,7 +52,7 @@ class _Request:
 class _Step(NamedTuple):
     work: list[Work]
     places: list[Place]
-    sampled: Sampled
+    sampled: Int32[Array, "sequences columns"]
     scores: list[Scores]
     scored: list[range]  # which of the scores' rows are each work's
 
@@ -160,7 +161,8 @@ class Engine:
         return request.writer.completion.prompt_token_ids[work.start + 1 : work.start + 1 + work.count]
 
     def _collect(self, step: _Step) -> list[Delta]:
-        token_ids, logprobs, counts = (np.asarray(array).tolist() for array in step.sampled)  # waits for the device
+        packed = np.asarray(step.sampled)  # waits for the device
+        token_ids, logprobs, counts = (array.tolist() for array in Sampled.unpack(packed))
         scores = _score_rows(step.scores)
         deltas = []
         for work, (place, _), scored in zip(step.work, step.places, step.scored, strict=True):

@@ -1,5 +1,6 @@
 """The host's side of the device: owns the cache and the slots, pads work to a few shapes, and queues it."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -7,14 +8,15 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float
+from jax.sharding import SingleDeviceSharding
+from jaxtyping import Array, Float, Int32
 
 from glmjax import compiling, platform
 from glmjax.engine import scheduler
 from glmjax.engine import step as device
 from glmjax.engine.scheduler import Work
 from glmjax.engine.sizing import Shape, Sizes
-from glmjax.engine.step import FROM_DEVICE, Sampled, Scores
+from glmjax.engine.step import FROM_DEVICE, Results, Scores
 from glmjax.model.decoder import Decoder
 from glmjax.progress import item_progress
 from glmjax.sampling import GENERATED, IN_PROMPT, OPTIONS, Sampler
@@ -32,8 +34,8 @@ class Place(NamedTuple):
 class Queued(NamedTuple):
     """A step's results, which the device may still be working on."""
 
-    sampled: Sampled
-    hidden: Float[Array, "tokens hidden"]
+    sampled: Int32[Array, "sequences columns"]  # in the host's memory, for `Sampled.unpack`
+    hidden: Float[Array, "tokens hidden"]  # until the next step is queued
     places: list[Place]
 
 
@@ -45,7 +47,7 @@ class Runner:
         whole, cache = model.runtime.layout.sharding(), model.cache_shardings
 
         def jit(function: Callable[..., Any], outputs: Any = whole, **options: Any) -> Any:
-            return compiling.jit(function, model.runtime.backend, out_shardings=outputs, **options)
+            return compiling.jit(function, model.runtime, out_shardings=outputs, **options)
 
         def with_model(function: Callable[..., Any]) -> Callable[..., Any]:
             def run(weights: list[Array], *arguments: Any) -> Any:
@@ -54,8 +56,12 @@ class Runner:
             run.__name__ = function.__name__
             return run
 
-        results = cache, whole, whole, model.runtime.layout.sharding("sequences")
-        self._step = jit(with_model(device.step), results, static_argnums=5, donate_argnums=(1, 2))
+        results = Results._make([whole, model.runtime.layout.sharding("sequences")])
+        in_place = {"static_argnums": 5, "donate_argnums": (1, 2, 3), "keep_unused": True}
+        self._step = jit(with_model(device.step_in_place), (cache, whole, results), **in_place)
+        self._empty_results = jit(functools.partial(Results.empty, model, sizes), results, static_argnums=0)
+        self._results: dict[Shape, Results] = {}
+        self._host = SingleDeviceSharding(model.runtime.layout.mesh.local_devices[0], memory_kind="pinned_host")
         self._score = jit(with_model(device.score), static_argnums=3)
         self._open_slot = jit(device.open_slot, donate_argnums=0)
         self._copy_slot = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
@@ -84,7 +90,8 @@ class Runner:
 
     def program(self, shape: Shape) -> Any:
         if shape not in self._programs:
-            self._programs[shape] = self._step.lower(*self._arguments(shape, [], []), shape.per_sequence).compile()
+            arguments = self._weights, self.cache, self.slots, self._empty_results.eval_shape(shape)
+            self._programs[shape] = self._step.lower(*arguments, self._inputs(shape, [], []), shape).compile()
         return self._programs[shape]
 
     def open_slot(
@@ -126,20 +133,21 @@ class Runner:
             free[rank] = Place(free[rank].sequence + 1, free[rank].first_row + work.count)
             if work.restore is not None:
                 self._copy_state(rank, work.restore, work.sequence.slot)
-        self.cache, self.slots, sampled, hidden = self.program(shape)(*self._arguments(shape, step, places))
-        for array in sampled:
-            array.copy_to_host_async()
+        program, inputs = self.program(shape), self._inputs(shape, step, places)
+        results = self._results.pop(shape, None) or self._empty_results(shape)
+        self.cache, self.slots, results = program(self._weights, self.cache, self.slots, results, inputs)
+        self._results[shape], sampled = results, jax.device_put(results.sampled.addressable_data(0), self._host)
         for work in step:
             if work.save is not None:
                 self._copy_state(work.sequence.rank, work.sequence.slot, work.save)
-        return Queued(sampled, hidden, places)
+        return Queued(sampled, results.hidden, places)
 
     def _copy_state(self, rank: int, source: int, target: int) -> None:
         slots = np.full((2, self._sizes.ranks), self._sizes.slots, np.int32)  # the other ranks copy their padding slot
         slots[:, rank] = source, target
         self.cache = self._copy_slot(self._weights, self.cache, *slots)
 
-    def _arguments(self, shape: Shape, step: Sequence[Work], places: Sequence[Place]) -> tuple[Any, ...]:
+    def _inputs(self, shape: Shape, step: Sequence[Work], places: Sequence[Place]) -> Int32[np.ndarray, " inputs"]:
         sizes = self._sizes
         token_ids = np.zeros(sizes.ranks * shape.tokens, np.int32)
         plans = np.zeros((len(device.Plan._fields), sizes.ranks * shape.sequences), np.int32)
@@ -152,4 +160,4 @@ class Runner:
                 next_token = FROM_DEVICE if work.samples else sequence.tokens[end]
             slot = sizes.slot_row(sequence.rank, sequence.slot)
             plans[:, index] = slot, work.count, past, next_token, len(sequence.pages) - 1, sequence.pages[-1]
-        return self._weights, self.cache, self.slots, token_ids, plans
+        return np.concatenate([token_ids, plans.ravel()])

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
-from glmjax.engine.sizing import Sizes
+from glmjax.engine.sizing import Shape, Sizes
 from glmjax.engine.speculation import count_accepted, draft_tokens
 from glmjax.model.batch import Batch
 from glmjax.model.cache import Cache
@@ -60,6 +61,25 @@ class Sampled(NamedTuple):
     logprobs: Float[Array, "sequences 1+drafts"]
     counts: Int32[Array, " sequences"]
 
+    def pack(self) -> Int32[Array, "sequences columns"]:
+        return jnp.concatenate([self.token_ids, self.logprobs.view(jnp.int32), self.counts[:, None]], axis=1)
+
+    @classmethod
+    def unpack(cls, packed: Int32[np.ndarray, "sequences columns"]) -> "Sampled":
+        token_ids, logprobs = np.split(packed[:, :-1], 2, axis=1)
+        return cls._make([token_ids, logprobs.view(np.float32), packed[:, -1]])
+
+
+class Results(NamedTuple):
+    sampled: Int32[Array, "sequences columns"]
+    hidden: Float[Array, "tokens hidden"]
+
+    @classmethod
+    def empty(cls, model: Decoder, sizes: Sizes, shape: Shape) -> "Results":
+        sampled = jnp.zeros((sizes.ranks * shape.sequences, 2 * (1 + sizes.drafts) + 1), jnp.int32)
+        hidden = jnp.zeros((sizes.ranks * shape.tokens, model.config.hidden_size), model.runtime.backend.dtype)
+        return cls(sampled, hidden)
+
 
 class Scores(NamedTuple):
     logprobs: Float[Array, " rows"]
@@ -84,6 +104,19 @@ def open_slot(
         history=state.history.at[slot].set(history),
         sampler=jax.tree.map(lambda rows, value: rows.at[slot].set(value), state.sampler, sampler),
     )
+
+
+def step_in_place(
+    model: Decoder, cache: Cache, state: Slots, _earlier: Results, inputs: Int32[Array, " inputs"], shape: Shape
+) -> tuple[Cache, Slots, Results]:
+    """`step` as the host calls it: one copy each way, and results that take the place of the earlier ones.
+
+    XLA rewrites a command buffer when any array in it moves, and borrows the results' memory for the layers' work.
+    """
+    token_ids, plan_rows = jnp.split(inputs, [model.ranks * shape.tokens])
+    plan_rows = plan_rows.reshape(len(Plan._fields), -1)
+    cache, state, sampled, hidden = step(model, cache, state, token_ids, plan_rows, shape.per_sequence)
+    return cache, state, Results(sampled.pack(), hidden)
 
 
 def step(

@@ -11,6 +11,8 @@ import pytest
 from scipy import special, stats
 
 from glmjax import InputError, SamplingParams
+from glmjax.engine.options import EngineOptions
+from glmjax.engine.setup import Setup
 from tests.checkpoints import DATA
 from tests.compiles import no_compilation
 from tests.engine.engines import complete, demo_engine
@@ -90,6 +92,23 @@ def test_the_demo_gives_transformers_greedy_tokens(model, drafts):
     assert [reply.token_ids for reply in replies] == [case["greedy_token_ids"] for case in cases]
     for reply, case in zip(replies, cases, strict=True):
         np.testing.assert_allclose(reply.logprobs, case["greedy_logprobs"], atol=EXACT, rtol=0)
+
+
+@each_demo
+@pytest.mark.ci
+def test_drafts_across_eight_tensor_parallel_devices_give_transformers_tokens(model):
+    """The README's launch line, in exact mode."""
+    cases = json.loads((DATA / f"{model}-answers.json").read_text())["cases"][6:10]  # two sums, two lookups
+    speculation, sizes = (
+        {"method": "mtp", "num_speculative_tokens": 3},
+        {"max_num_seqs": 4, "max_num_batched_tokens": 64},
+    )
+    engine = Setup(EngineOptions(model=model, sharding="tp8", speculative_config=speculation, **sizes)).start()
+    replies = complete(engine, [(case["prompt_token_ids"], GREEDY) for case in cases])
+    assert [reply.token_ids for reply in replies] == [case["greedy_token_ids"] for case in cases]
+    for reply, case in zip(replies, cases, strict=True):
+        np.testing.assert_allclose(reply.logprobs, case["greedy_logprobs"], atol=EXACT, rtol=0)
+    assert engine.totals.accepted_drafts > 1.5 * engine.totals.decode_steps
 
 
 @pytest.mark.ci
