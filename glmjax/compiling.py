@@ -1,12 +1,8 @@
-"""How programs are compiled on this machine: where they are cached, and whether they use command buffers."""
+"""How programs are compiled on this machine: where they are cached, and with which of XLA's options."""
 
 import contextlib
-import functools
-import hashlib
-import importlib.metadata
-import json
 import os
-import re
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,16 +10,12 @@ from typing import Any
 import jax
 from jax._src.compilation_cache import decompress_executable  # its format depends on what is installed
 
-from glmjax.errors import InputError
-from pallas_kernels.backend import Backend
+from glmjax import command_buffers
+from glmjax.installation import cache_folder
+from glmjax.model.runtime import Runtime
 
-COMMAND_BUFFER_FLAG = "xla_gpu_enable_command_buffer"
-NO_COMMAND_BUFFERS = {COMMAND_BUFFER_FLAG: ""}
-_RECORD_FORMAT_VERSION = 1
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "glmjax"
+NO_COMMAND_BUFFERS = {command_buffers.FLAG: ""}
+_one_probe = threading.Lock()  # programs are compiled in threads
 
 
 def cache_programs_on_disk() -> None:
@@ -49,52 +41,22 @@ def _drop_torn_programs(folder: Path) -> None:
         os.utime(stamp, ns=(max(new.values()),) * 2)
 
 
-@functools.cache
-def versions() -> dict[str, str]:
-    """Of all that lies between glmjax and the devices."""
-    packages = {each.name: each.version for each in importlib.metadata.distributions()}
-    ours = [name for name in packages if re.fullmatch(r"glmjax|jax|jaxlib|triton|jax.(rocm|cuda).*", name or "")]
-    found = {name: packages[name] for name in sorted(ours)}
-    found["runtime"] = " ".join(jax.devices()[0].client.platform_version.split())
-    drivers = [Path("/sys/module", name, "version") for name in ("amdgpu", "nvidia")]
-    found |= {path.parent.name: path.read_text().strip() for path in drivers if path.is_file()}
-    return found | {"linux": os.uname().release}
+def compiler_options(runtime: Runtime) -> dict[str, Any]:
+    """Those that XLA_FLAGS names are left to it."""
+    if jax.default_backend() != "gpu":
+        return {}
+    # XLA counts weights and cache against its limit. Once they fill the card it recomputes, and frees nothing by it.
+    options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+    with _one_probe:
+        if not command_buffers.are_on(runtime):
+            options |= NO_COMMAND_BUFFERS
+        elif runtime.backend.architecture.startswith("gfx"):
+            options["xla_gpu_graph_min_graph_size"] = 2  # or the short runs between two loops stay single launches
+            # One on a stream of its own costs four more calls, and ours have nothing to run beside.
+            options["xla_gpu_disable_async_collectives"] = "ALLCOLLECTIVES"
+    return {name: value for name, value in options.items() if name not in os.environ.get("XLA_FLAGS", "")}
 
 
-def record_command_buffers(architecture: str, *, passed: bool) -> None:
-    """Keeps what `glmjax doctor` found, for as long as the versions stay the same."""
-    path, record = _command_buffer_record(architecture)
-    try:
-        path.unlink(missing_ok=True)
-        if passed:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(record)
-    except OSError as error:
-        raise InputError(f"{path} cannot be written ({error.strerror}): point XDG_CACHE_HOME elsewhere") from error
-
-
-def _command_buffer_record(architecture: str) -> tuple[Path, str]:
-    """Named after its content, so that machines and environments can share a home folder."""
-    record = json.dumps({"format_version": _RECORD_FORMAT_VERSION, "architecture": architecture, **versions()})
-    return cache_folder() / "command-buffers" / f"{hashlib.sha256(record.encode()).hexdigest()[:16]}.json", record
-
-
-def command_buffers(architecture: str) -> tuple[bool, str]:
-    """Whether they are left to XLA on ROCm, and why."""
-    if COMMAND_BUFFER_FLAG in os.environ.get("XLA_FLAGS", ""):
-        return True, "follow XLA_FLAGS"
-    if os.access(_command_buffer_record(architecture)[0], os.F_OK):
-        return True, "are on: `glmjax doctor` has passed them with these versions"
-    return False, "are off, which slows decoding, until `glmjax doctor` passes them with these versions"
-
-
-def compiler_options(backend: Backend) -> dict[str, str] | None:
-    """Replaying a loop's body as a HIP graph has crashed on gfx950, and the layers are a loop."""
-    if backend.architecture.startswith("gfx") and not command_buffers(backend.architecture)[0]:
-        return NO_COMMAND_BUFFERS
-    return None
-
-
-def jit(function: Callable[..., Any], backend: Backend, **options: Any) -> Any:
+def jit(function: Callable[..., Any], runtime: Runtime, **options: Any) -> Any:
     """`jax.jit` for a whole program that runs the model."""
-    return jax.jit(function, compiler_options=compiler_options(backend), **options)
+    return jax.jit(function, compiler_options=compiler_options(runtime), **options)

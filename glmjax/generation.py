@@ -11,15 +11,15 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, Int32, PRNGKeyArray
 
-from glmjax import compiling
+from glmjax import command_buffers, compiling
 from glmjax.errors import InputError
 from glmjax.model.batch import Batch
 from glmjax.model.cache import Cache
 from glmjax.model.decoder import Decoder
 from glmjax.model.padding import pad_rows
+from glmjax.model.runtime import Runtime
 from glmjax.params import check_option, check_token_ids
 from glmjax.sampling import GENERATED, IN_PROMPT, Sampler, sample, with_defaults
-from pallas_kernels.backend import Backend
 from pallas_kernels.paging import PAGE_SIZE
 
 _log = logging.getLogger(__name__)
@@ -78,15 +78,15 @@ def generate(
 
     arguments = (model, token_ids.astype(np.int32), lengths.astype(np.int32), key, options, stops)
     nested = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(arguments))
-    return _program(model.runtime.backend, nested)(*arguments, max_new_tokens)
+    return _program(model.runtime, nested)(*arguments, max_new_tokens)
 
 
 @functools.cache
-def _program(backend: Backend, nested: bool) -> Callable[..., Generation]:
+def _program(runtime: Runtime, nested: bool) -> Callable[..., Generation]:
     if not nested:
-        return compiling.jit(_generate, backend, static_argnames="max_new_tokens")
-    if options := compiling.compiler_options(backend):
-        _log.warning("on ROCm, pass compiler_options=%s to the jax.jit around glmjax.generate", options)
+        return compiling.jit(_generate, runtime, static_argnames="max_new_tokens")
+    if command_buffers.FLAG in (options := compiling.compiler_options(runtime)):
+        _log.warning("command buffers are off: pass compiler_options=%s to the jax.jit around glmjax.generate", options)
     return jax.jit(_generate, static_argnames="max_new_tokens")
 
 

@@ -11,7 +11,7 @@ import triton
 from jax._src import xla_bridge  # nothing public says whether JAX has started
 from packaging.version import Version
 
-from glmjax import compiling
+from glmjax import command_buffers, compiling, plugins
 from glmjax.errors import InputError, first_line
 from glmjax.model.decoder import Decoder
 from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend, Kernels, architecture_of
@@ -29,14 +29,8 @@ def start_jax(share: float | None) -> None:
     variable = next((name for name in _MEMORY_VARIABLES if name in os.environ), _MEMORY_VARIABLES[0])
     if not xla_bridge.backends_are_initialized() and (share is not None or variable not in os.environ):
         os.environ[variable] = str(share or DEFAULT_GPU_SHARE)
-    try:
-        on_gpu = jax.default_backend() == "gpu"
-    except RuntimeError as error:
-        cause = " ".join(str(error).split())
-        raise InputError(
-            f"JAX cannot start (a GPU needs glmjax's rocm or cuda extra, and its driver): {cause}"
-        ) from error
-    if share is not None and not on_gpu:
+    plugins.start()
+    if share is not None and jax.default_backend() != "gpu":
         _log.warning("gpu_memory_utilization has no effect without a GPU")
     elif share is not None and float(os.environ.get(variable, "nan")) != share:
         raise InputError(f"gpu_memory_utilization comes too late, since JAX has started: set {variable} before it does")
@@ -137,5 +131,4 @@ def start(declared: Decoder) -> None:
             _log.info("PTPC for KDA's %s in prompt steps of %d to %d tokens", part, window[0], window[-1])
     if backend.name != "xla" and jax.default_backend() == "cpu":
         _log.warning("there is no GPU, so the %s kernels run in their interpreter, which is slow", backend.name)
-    if backend.architecture.startswith("gfx"):
-        _log.info("command buffers %s", compiling.command_buffers(backend.architecture)[1])
+    command_buffers.are_on(declared.runtime)  # a probe needs memory, so it comes before the weights

@@ -2,8 +2,7 @@
 
 import itertools
 import json
-import logging
-import sys
+import re
 
 import jax
 import jax.numpy as jnp
@@ -12,12 +11,10 @@ import pytest
 import triton
 import triton.language as tl
 
-from glmjax import compiling, platform
-from glmjax.doctor import builds, probes, report
+from glmjax import probing
+from glmjax.doctor import builds, probes
 from glmjax.doctor.comparison import Comparison
 from glmjax.doctor.distance import distances
-from glmjax.engine.options import EngineOptions
-from glmjax.engine.setup import Setup
 from glmjax.model.collectives import Peers
 from pallas_kernels import norm
 from pallas_kernels.backend import BFLOAT16, Backend
@@ -29,9 +26,7 @@ from tests.command import glmjax
 from tests.models import edited_copy
 
 ROCM = Backend.create("triton", BFLOAT16, "gfx950")
-OFF = {"xla_gpu_enable_command_buffer": ""}
 SMALL_STEPS = ["--kernels", "triton", "--max-num-seqs", 1, "--max-num-batched-tokens", 8]
-CRASH = "print('the last words', file=sys.stderr, flush=True); os.kill(os.getpid(), signal.SIGSEGV)"
 
 
 @pytest.fixture(autouse=True)
@@ -41,18 +36,16 @@ def own_records(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def probe_as(monkeypatch):
-    """Replaces the probes with a process that decodes well, unless command buffers are on: then it runs `code`."""
+def only_the_kernels(monkeypatch):
+    """Their check runs in this process, where a test can break a kernel. Every other probe passes."""
 
-    def replace(code):
-        script = (
-            "import os, resource, signal, sys, time\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n"
-            f"if sys.argv[1] == 'decode' and 'command_buffer=' not in os.environ['XLA_FLAGS']: {code}\n"
-            "print('tokens 1 2')"
-        )
-        monkeypatch.setattr(probes, "COMMAND", [sys.executable, "-S", "-c", script])
+    def run(probe, arguments, hear, seconds, **variables):
+        if probe == "kernels":
+            with monkeypatch.context() as patch:
+                patch.setattr(probing, "say", hear)
+                probes.kernels(arguments["options"])
 
-    return replace
+    monkeypatch.setattr(probing, "run", run)
 
 
 @pytest.fixture
@@ -64,7 +57,7 @@ def two_layers(tmp_path):
 
 def operations_in(out):
     """Whether each passed."""
-    rows = out.partition("operation\n")[2].splitlines()[:-1]
+    rows = re.findall(r"^ +(?:[\d.]+|inf) +[\d.]+ +\d+  .*", out.partition("operation\n")[2], re.MULTILINE)
     return {row.split(maxsplit=3)[3].removesuffix("  FAILED"): not row.endswith("FAILED") for row in rows}
 
 
@@ -76,6 +69,7 @@ def operations_in(out):
         (["--target", "gfx90a"], "the choices are gfx950, gfx942, sm_90"),
         (["--target", "gfx950", "--dtype", "float32"], "builds the triton kernels"),
         (["--target", "gfx950", "--gpu-memory-utilization", 0.5], "uses no GPU"),
+        (["--target", "gfx950", "--report", "report.txt"], "uses no GPU"),
         (["--target", "gfx950", "--shape", "glm-5.3", "-tp", 7], "does not divide"),
         (["--target", "gfx950", "--model", "/no/such/folder"], "does not exist"),
     ],
@@ -85,53 +79,6 @@ def test_refusals(words, message, monkeypatch):
     status, out, err = glmjax("doctor", *words)
     assert (status, out) == (2, "")
     assert message in err
-
-
-def test_a_passing_probe_turns_command_buffers_on_for_these_versions_alone(probe_as, monkeypatch, tmp_path):
-    probe_as("print('a library says something')")
-    assert compiling.compiler_options(ROCM) == OFF
-    assert probes.probe_command_buffers("gfx950", 8).passed
-    assert compiling.compiler_options(ROCM) is None
-    (record,) = tmp_path.glob("glmjax/command-buffers/*")
-    assert {"format_version", "jax", "jaxlib", "triton", "runtime"} <= json.loads(record.read_text()).keys()
-    assert compiling.compiler_options(Backend.create("triton", BFLOAT16, "gfx942")) == OFF
-    monkeypatch.setitem(compiling.versions(), "jaxlib", "99")
-    assert compiling.compiler_options(ROCM) == OFF
-
-
-@pytest.mark.parametrize(
-    ("code", "account"),
-    [(CRASH, "crashed (Segmentation fault)\n  | the last words"), ("print('tokens 3')", "gave other tokens")],
-    ids=["crash", "wrong"],
-)
-def test_a_failing_probe_turns_them_off_again(probe_as, code, account, monkeypatch):
-    probe_as(code)
-    compiling.record_command_buffers("gfx950", passed=True)
-    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=")  # the user's own must not hide the failure
-    passed, said = probes.probe_command_buffers("gfx950", 1)
-    assert not passed and account in said and "They stay off" in said
-    monkeypatch.setenv("XLA_FLAGS", "")
-    assert compiling.compiler_options(ROCM) == OFF
-
-
-def test_a_probe_that_hangs_is_ended(monkeypatch):
-    monkeypatch.setattr(probes, "COMMAND", [sys.executable, "-S", "-c", "import signal; signal.pause()"])
-    monkeypatch.setattr(probes, "SECONDS", 0.1)
-    passed, said = probes.probe_collectives(8)
-    assert not passed and "did not end" in said and "NCCL_DEBUG" in said
-
-
-def test_start_up_says_why_command_buffers_are_on_or_off(caplog, monkeypatch):
-    monkeypatch.setattr(platform, "architecture_of", lambda _: "gfx950")
-    declared = Setup(EngineOptions(num_gpu_blocks_override=16)).declared
-    with caplog.at_level(logging.INFO, "glmjax"):
-        platform.start(declared)
-        compiling.record_command_buffers("gfx950", passed=True)
-        platform.start(declared)
-        monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=FUSION")
-        platform.start(declared)
-    notices = [message[16:22] for message in caplog.messages if message.startswith("command buffers")]
-    assert notices == ["are of", "are on", "follow"]
 
 
 def test_a_wrong_row_shows_however_much_the_cache_holds():
@@ -173,13 +120,6 @@ def test_only_a_rare_tie_between_experts_is_excused(tokens, swapped, passes):
     assert all(each.error <= each.limit for each in distances("route", {}, actual, expected)) == passes
 
 
-def test_a_crashing_probe_alone_fails_the_run(probe_as, monkeypatch):
-    probe_as(CRASH)
-    monkeypatch.setattr(report, "check_kernels", lambda _: [])
-    status, out, _ = glmjax("doctor", *SMALL_STEPS)
-    assert status == 1 and "FAILED: with them, decoding crashed" in out and "XLA_FLAGS" in out
-
-
 @pytest.mark.slow
 def test_a_sound_machine_passes_with_the_real_probes_on_two_devices(tmp_path, monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: jax.devices()[:2])
@@ -188,7 +128,8 @@ def test_a_sound_machine_passes_with_the_real_probes_on_two_devices(tmp_path, mo
     model = edited_copy("tiny-flash-fp8", tmp_path / "model", num_hidden_layers=3, index_topk=4, **kinds)
     status, out, _ = glmjax("doctor", "--model", model, *SMALL_STEPS, "--kda-ptpc", "o_proj")
     assert status == 0, out
-    assert "jaxlib" in out and "are right on 2 devices" in out and "the same tokens with and without" in out
+    assert "jaxlib" in out and "among devices [0, 1], in" in out and "gives the right answers with them" in out
+    assert len(re.findall(r"^\w+-\S+( +[\d.]+){4}$", out, re.MULTILINE)) == 5
     assert {"kda", "hyper_connect", "gated_norm", "prepare_pooled_index", "sparse_mla"} <= operations_in(out).keys()
 
 
@@ -209,8 +150,7 @@ def three_percent_off(values, gain, WIDTH: tl.constexpr, EPS: tl.constexpr):
 
 
 @pytest.mark.slow
-def test_a_wrong_kernel_is_named_and_no_other_is_blamed(two_layers, probe_as, monkeypatch):
-    probe_as("pass")
+def test_a_wrong_kernel_is_named_and_no_other_is_blamed(two_layers, only_the_kernels, monkeypatch):
     monkeypatch.setattr(norm, "normalize_row", three_percent_off)
     status, out, _ = glmjax("doctor", "--model", two_layers, *SMALL_STEPS)
     assert status == 1 and "--kernels xla" in out

@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import glmjax
-from glmjax import compiling, generation
+from glmjax import generation
 from glmjax.chat import Prompter
 from glmjax.checkpoint import synthetic
 from glmjax.checkpoint.locate import locate
@@ -84,8 +84,7 @@ def test_ptpc_in_every_prompt_step_changes_no_score_of_the_flash_demo(tmp_path):
 
 @pytest.mark.parametrize("command_buffers", [True, False])
 def test_the_jitted_loop_answers(command_buffers, monkeypatch):
-    options = None if command_buffers else {"xla_gpu_enable_command_buffer": ""}
-    monkeypatch.setattr(compiling, "compiler_options", lambda _: options)
+    monkeypatch.setattr("glmjax.command_buffers.forced", command_buffers)
     generation._program.cache_clear()
     prompter = Prompter(locate("demo"))
     prompt = prompter.encode(prompter.render([{"role": "user", "content": "What is 348 + 275?"}]))
@@ -138,6 +137,30 @@ def test_gaps_keep_a_scratch_buffer_at_one_address():
         for name in ("gaps", "plain")
     )
     assert gaps == 1 < plain
+
+
+STEADY_STEPS = """
+import sys
+from glmjax.doctor import steps
+from glmjax.engine.options import EngineOptions
+drafts = {"method": "mtp", "num_speculative_tokens": 3}
+options = EngineOptions(max_num_seqs=1, max_num_batched_tokens=64, speculative_config=drafts)
+engine = steps.random_engine(steps.declare(options), options)
+steps.start_decoding(engine, 1, context=64)
+for number in range(30):
+    print("STEADY" * (number == 10), file=sys.stderr, flush=True)
+    engine.step()
+"""
+
+
+def test_no_array_of_a_steady_step_moves_under_its_command_buffers():
+    logging = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "command_buffer_thunk=3"}
+    done = subprocess.run(
+        [sys.executable, "-c", STEADY_STEPS], env=os.environ | logging, capture_output=True, text=True
+    )
+    steady = done.stderr.partition("STEADY")[2]
+    assert "Execute command buffer" in steady, done.stderr[-2000:]
+    assert re.findall(r"updated_allocs=[1-9]\d*", steady) == []
 
 
 def write_real_width_checkpoint(folder):

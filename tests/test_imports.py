@@ -10,9 +10,11 @@ LEVELS = [
     ["server", "evaluate", "bench", "doctor", "tune", "llm", "prompt_files", "client"],
     ["engine"],
     ["generation", "checkpoint"],
-    ["sampling", "sharding", "platform", "compiling", "chat"],
+    ["sampling", "sharding", "platform", "compiling", "command_buffers", "chat"],
     ["model"],
-    ["hosts", "params", "records", "runs", "progress", "textfiles", "yamlfiles", "errors"],
+    ["hosts", "params", "records", "runs", "progress", "textfiles", "yamlfiles"],
+    ["installation", "plugins", "probing"],
+    ["errors"],
     ["pallas_kernels"],
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}

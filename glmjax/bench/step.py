@@ -147,7 +147,7 @@ class _Bench:
             return bare_step(jax.tree.unflatten(structure, weights), batch, cache, observer)
 
         outputs = self._replicated, model.cache_shardings
-        options = compiling.compiler_options(model.runtime.backend) if command_buffers else compiling.NO_COMMAND_BUFFERS
+        options = compiling.compiler_options(model.runtime) | ({} if command_buffers else compiling.NO_COMMAND_BUFFERS)
         jitted = jax.jit(step, donate_argnums=2, out_shardings=outputs, compiler_options=options)
         program = jitted.lower(weights, batch, self._cache).compile()
         memory: Any = program.memory_analysis()

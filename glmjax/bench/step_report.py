@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from glmjax.bench.step import StepTiming
+from glmjax.bench.timing import Profile
 
 _LISTED_KERNELS = 20
 
@@ -23,5 +24,10 @@ def step_report(timings: Sequence[StepTiming], layers: int) -> Iterator[str]:
             )
             if row.unbuffered_seconds:
                 yield f"  with command buffers off, the step takes {row.unbuffered_seconds * 1e3:.2f} ms"
-            for kernel, spent in seconds.most_common(_LISTED_KERNELS):
-                yield f"  {kernel[:48]:48}{spent * 1e3:10.3f} ms{spent / seconds.total():7.1%}{launches[kernel]:7} x"
+            yield from kernel_lines(row.profile)
+
+
+def kernel_lines(profile: Profile) -> Iterator[str]:
+    seconds, launches = profile
+    for kernel, spent in seconds.most_common(_LISTED_KERNELS):
+        yield f"  {kernel[:48]:48}{spent * 1e3:10.3f} ms{spent / seconds.total():7.1%}{launches[kernel]:7} x"

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
+from glmjax import compiling
 from glmjax.checkpoint.choices import choose_runtime, choose_sharding
 from glmjax.checkpoint.formats import SCALE_BLOCK, published_format
 from glmjax.checkpoint.options import ModelOptions
@@ -115,9 +116,10 @@ def with_random_weights(declared: Decoder) -> Decoder:
         _log.warning("copies stand in for the other ranks' tokens, so fewer experts are touched than would be")
 
     def make(specs: list[TensorSpec]) -> list[Array]:
-        return jax.jit(
+        return compiling.jit(
             lambda: [_random_stack(spec, seed) for seed, spec in enumerate(specs)],
-            out_shardings=declared.runtime.layout.sharding(),
+            declared.runtime,
+            out_shardings=[declared.runtime.layout.sharding(*spec.axes) for spec in specs],
         )()
 
     return declared.with_weights(make)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from glmjax import compiling
+from glmjax import installation
 from glmjax.errors import InputError
 from glmjax.model.axes import Layout
 from glmjax.model.config import ModelConfig
@@ -21,7 +21,7 @@ def tuned_table_path(config: ModelConfig, layout: Layout) -> Path:
     splits = [layout.ways(axis) for axis in ("heads", "experts", "expert_mlp", "moe_tokens")]
     digest = hashlib.sha256(repr((widths, splits, config.quantization.scale_suffix)).encode()).hexdigest()[:12]
     card = re.sub(r"\W+", "-", jax.local_devices()[0].device_kind.lower())
-    return compiling.cache_folder() / "tiles" / f"{card}-{digest}.yaml"
+    return installation.cache_folder() / "tiles" / f"{card}-{digest}.yaml"
 
 
 def under_file(table: TileTable, path: str | os.PathLike[str]) -> TileTable:

@@ -12,10 +12,9 @@ def convert(
     model: Annotated[str, Option(help="A folder, a Hugging Face name, or demo, a built-in toy.")] = "demo",
 ) -> None:
     """Write a model as an Orbax checkpoint, which --model loads onto any sharding. This needs no GPU."""
-    import jax
-
+    from glmjax import plugins
     from glmjax.checkpoint import converting
 
-    jax.config.update("jax_platforms", "cpu")  # the GPUs may be serving
+    plugins.start_on_cpu()
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of features that this checkpoint does without
     converting.convert(model, output.expanduser())

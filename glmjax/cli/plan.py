@@ -21,11 +21,10 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say whether a model would load, and how much cache it leaves. This needs no GPU and reads no weights."""
-    import jax
-
+    from glmjax import plugins
     from glmjax.engine.planning import make_plan
 
-    jax.config.update("jax_platforms", "cpu")  # the GPUs may be serving
+    plugins.start_on_cpu()
     result = make_plan(options, gpu)
     subject = options.shape or str(options.model)
     print(json.dumps(dataclasses.asdict(result), indent=2) if as_json else "\n".join(_lines(subject, result)))

@@ -1,96 +1,111 @@
-"""The two examinations, as the command prints them. Each returns whether everything passed."""
+"""`glmjax doctor --report`: a file that says enough to act from afar, and nothing about who made it."""
 
-from collections import Counter
+import getpass
+import os
+import platform
+import re
+import shutil
+import socket
+import subprocess
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
 
-import jax
-
-from glmjax import compiling, platform
-from glmjax.doctor import builds, probes, programs
-from glmjax.doctor.trial import check_kernels
+from glmjax import installation
+from glmjax.doctor.machine import check_machine, labelled
 from glmjax.engine.options import EngineOptions
-from glmjax.engine.setup import Setup
 from glmjax.errors import InputError
-from glmjax.model.decoder import Decoder
-from pallas_kernels.launcher.compiler import quietly
+from glmjax.platform import host_bytes
+from glmjax.textfiles import read_bytes, replace_text
 
-_NO_KERNELS = "doctor checks the kernels against their references, and the xla kernels and float32 are those references"
-
-
-def check_builds(options: EngineOptions, target: str) -> bool:
-    if target not in builds.TARGETS:
-        raise InputError(f"--target cannot be {target!r}; the choices are {', '.join(builds.TARGETS)}")
-    jax.config.update("jax_platforms", "cpu")  # leave any GPU to its work
-    model, sizes = programs.declare_for(options, target)
-    if model.runtime.backend.kernels != "triton":
-        raise InputError("--target builds the triton kernels, which these options do not use")
-    shapes = sizes.step_shapes()
-    print(f"{_subject(options, model)}: {len(shapes)} step shapes for {target}", flush=True)
-    with quietly():
-        built = builds.build_all(programs.step_launches(model, sizes, shapes))
-
-    print(f"{'kernel':22}{'tokens':>11}{'registers':>11}{'spills':>8}{'LDS, KiB':>10}  matrix instructions")
-    for build in built:
-        tokens = "-".join(map(str, dict.fromkeys([build.tokens[0], build.tokens[-1]])))
-        print(
-            f"{build.name.removesuffix('_kernel'):22}{tokens:>11}{build.registers:11}{build.spills:8}"
-            f"{build.shared_bytes / 1024:10.1f}  {' '.join(build.matrix_instructions) or '-'}"
-        )
-        if build.problems:
-            print(f"  FAILED: {'; '.join(build.problems)}")
-    failed = sum(bool(build.problems) for build in built)
-    if failed:
-        print(f"{failed} of {len(built)} builds FAILED. --tile-table gives a kernel other tiles.")
-    else:
-        print(f"All {len(built)} builds pass. They were built for {target}, not run.")
-    return not failed
+TITLE = "glmjax doctor report"
+KFD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+_KFD_FIELDS = ("gfx_target_version", "simd_count", "num_xcc", "fw_version", "hive_id")
+_KFD_LINKS = {"2": "PCIe", "11": "xGMI"}
+_SYSTEM_FILES = {"rocm": "/opt/rocm/.info/version", "numa_balancing": "/proc/sys/kernel/numa_balancing"}
+_SETTINGS = re.compile(r"(XLA|JAX|TRITON|NCCL|RCCL|HIP|HSA|ROCR|ROCM|GPU|AMD|CUDA)_\w+|LD_LIBRARY_PATH")
+_SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|AUTH", re.IGNORECASE)
+# The folders of an absolute path, unless they are the system's or a package's.
+_OWN_FOLDERS = re.compile(
+    r"(?<![\w./-])/(?:[^\n\"':]*?/(?:site|dist)-packages/|(?!(?:opt/rocm|dev|sys|proc)\b)(?:[^\s/\"':,]+/)+)"
+)
 
 
-def check_machine(options: EngineOptions) -> bool:
-    if options.kernels == "xla" or options.dtype == "float32":
-        raise InputError(_NO_KERNELS)
-    platform.start_jax(options.gpu_memory_utilization)
-    if jax.default_backend() != "gpu" and options.kernels == "auto":
-        raise InputError(
-            "JAX sees no GPU: one needs glmjax's rocm or cuda extra, and its driver. Without one, "
-            "--target builds the kernels, and --kernels triton runs them in Triton's interpreter"
-        )
-    for name, version in compiling.versions().items():
-        print(f"{name:20}{version}")
-    devices = jax.local_devices()
-    for kind, count in Counter(device.device_kind for device in devices).items():
-        print(f"{'devices':20}{count} x {kind}", flush=True)
+def write_report(options: EngineOptions, path: Path) -> bool:
+    """Prints what `doctor` does and more. The file grows with each line, so that even a crash here leaves one."""
+    if path.exists() and not read_bytes(path).startswith(TITLE.encode()):
+        raise InputError(f"{path} exists and is not a report, so it is left alone")
+    lines: list[str] = []
 
-    setup = Setup(options)  # the probes come before the weights, which may leave them no memory
-    passed = _print_outcome("collectives", probes.probe_collectives(len(devices)))
-    architecture = setup.declared.runtime.backend.architecture
-    passed &= _print_outcome("command buffers", probes.probe_command_buffers(architecture, len(devices)))
+    def tell(line: str) -> None:
+        lines.append(line)
+        replace_text(path, anonymous("\n".join(lines) + "\n", options))
+        print(line, flush=True)
 
-    print(f"\n{_subject(options, setup.declared)} on {architecture}: each kernel against its reference", flush=True)
-    if setup.declared.runtime.backend.pallas:
-        print("Only the indexer, its logits and the experts have Pallas kernels: the rest meet themselves.")
+    for line in (f"{TITLE}\n", *_host(), *_topology(), *_settings(options), ""):
+        tell(line)
     try:
-        findings = check_kernels(setup)
-    except jax.errors.JaxRuntimeError as error:
-        print(f"FAILED: {error}")
-        if "RESOURCE_EXHAUSTED" in str(error):
-            print("The references take more memory than serving does: check a --shape with fewer --layers.")
-        return False
-    print(f"{'worst error':>11}{'limit':>8}{'at rows':>11}  operation")
-    for finding in findings:
-        verdict = "" if finding.passed else "  FAILED"
-        print(f"{finding.error:11.4f}{finding.limit:8.2f}{finding.rows:11}  {finding.operation}{verdict}")
-    if not all(finding.passed for finding in findings):
-        print("Do not trust this model's output on these kernels. Use --kernels xla, and report the lines above.")
-        return False
-    print("Everything passes." if passed else "The kernels pass, but a probe FAILED.")
-    return passed
+        return check_machine(options, tell, with_times=True)
+    except Exception as error:
+        for name, version in installation.installed_versions().items():
+            tell(labelled(name, version))
+        tell(f"\nFAILED: {error if isinstance(error, InputError) else traceback.format_exc()}")
+        raise
 
 
-def _subject(options: EngineOptions, model: Decoder) -> str:
-    return f"{options.shape or options.model}, {len(model.config.layers)} layers"
+def anonymous(text: str, options: EngineOptions) -> str:
+    """Other programs' last words may hold anything, so this goes by the text and not by where it came from."""
+    secrets = [value for name, value in os.environ.items() if _SECRET.search(name) and len(value) >= 8]
+    files = [os.fspath(each) for each in (options.model, options.sharding, options.tile_table) if each]
+    for private, public in [*((each, "<secret>") for each in secrets), *((each, Path(each).name) for each in files)]:
+        text = text.replace(private, public)
+    text = _OWN_FOLDERS.sub(".../", text.replace(f"{Path.home()}/", "/home/user/"))
+    text = re.sub(r"\b\d{1,3}(\.\d{1,3}){3}(?=[:<]\d)", "<address>", text)  # with a port, unlike a version
+    names = {socket.gethostname(): "<host>", Path.home().name: "<user>", _login_name(): "<user>"}
+    for name in sorted(filter(None, names), key=len, reverse=True):
+        text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", names[name], text)
+    return text
 
 
-def _print_outcome(name: str, outcome: probes.Outcome) -> bool:
-    report = outcome.report.replace("\n", "\n" + " " * 20)
-    print(f"{name:20}{'' if outcome.passed else 'FAILED: '}{report}", flush=True)
-    return outcome.passed
+def _login_name() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have none
+        return ""
+
+
+def _host() -> Iterator[str]:
+    yield labelled("python", platform.python_version())
+    yield labelled("host", f"{platform.machine()}, {os.cpu_count()} cores, {host_bytes() / 1e9:.0f} GB")
+    if Path("/dev/shm").is_dir():
+        yield labelled("/dev/shm", f"{shutil.disk_usage('/dev/shm').total / 1e9:.1f} GB")
+    for name, path in _SYSTEM_FILES.items():
+        if os.access(path, os.R_OK):
+            yield labelled(name, Path(path).read_text().strip())
+
+
+def _topology() -> Iterator[str]:
+    for node in sorted(KFD_NODES.glob("*"), key=lambda node: int(node.name)):
+        if (properties := _kfd_properties(node)).get("simd_count", "0") != "0":
+            links = [_kfd_properties(link) for link in sorted(node.glob("io_links/*"))]
+            fields = [f"{name} {properties.get(name)}" for name in _KFD_FIELDS]
+            peers = [f"{_KFD_LINKS.get(link['type'], link['type'])} to {link['node_to']}" for link in links if link]
+            yield labelled(f"KFD node {node.name}", f"{', '.join(fields)}\n{', '.join(peers)}")
+    if shutil.which("nvidia-smi"):
+        matrix = subprocess.run(["nvidia-smi", "topo", "-m"], capture_output=True, text=True, check=False).stdout
+        yield labelled("topology", re.sub(r"\x1b\[\d*m", "", matrix).partition("Legend")[0].strip("\n"))
+
+
+def _kfd_properties(folder: Path) -> dict[str, str]:
+    try:
+        return dict(line.split(maxsplit=1) for line in (folder / "properties").read_text().splitlines())
+    except OSError:  # a container sees the nodes of GPUs that it may not read
+        return {}
+
+
+def _settings(options: EngineOptions) -> Iterator[str]:
+    for name, value in sorted(os.environ.items()):
+        if _SETTINGS.fullmatch(name) and not _SECRET.search(name):
+            yield labelled(name, value)
+    defaults = vars(EngineOptions())
+    yield labelled("options", ", ".join(f"{k}={v}" for k, v in vars(options).items() if v != defaults[k]) or "defaults")

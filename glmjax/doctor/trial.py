@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax.numpy as jnp
 import numpy as np
 
 from glmjax.doctor.comparison import Comparison, Finding
@@ -30,6 +31,8 @@ def check_kernels(setup: Setup) -> list[Finding]:
     )
     setup.sizes = choose_sizes(setup.declared, setup.options, setup.free_bytes)
 
+    if int(jnp.arange(1000).sum()) != 499500:  # or each kernel and its reference would agree on nothing at all
+        raise RuntimeError("the device gets a plain sum wrong, so the references cannot be trusted")
     comparison = Comparison()
     with comparison.intercepting():
         engine = setup.start()

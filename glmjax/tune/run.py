@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from glmjax import compiling
+from glmjax import installation
 from glmjax.checkpoint.synthetic import with_random_weights
 from glmjax.checkpoint.tile_files import under_file
 from glmjax.engine.sizing import Shape, Sizes
@@ -136,7 +136,7 @@ class Tuning:
         self._kept |= {_place(rule): rule for rule in rules}
         table = TileTable(tuple(self._kept[place] for place in sorted(self._kept)))
         self._runtime = with_rules(self._runtime, table.rules)
-        versions = ", ".join(f"{name} {version}" for name, version in compiling.versions().items())
+        versions = ", ".join(f"{name} {version}" for name, version in installation.versions().items())
         replace_text(
             self._path, f"# Measured on {jax.local_devices()[0].device_kind}, with {versions}.\n{table.text()}"
         )
