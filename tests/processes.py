@@ -18,14 +18,14 @@ def run(command, **options):
 
 @contextlib.contextmanager
 def served(command, **options):
-    """Runs a `glmjax serve` command on a free port. Yields the process, which also has the server's `url`."""
+    """Runs a `glmjax serve` command on a free port. Yields the process, which also has its `url` and `log`."""
     with tempfile.NamedTemporaryFile("w") as file:
         process, log = subprocess.Popen([*command, "--port", "0"], stderr=file, **options), Path(file.name)
         try:
             wait_until(lambda: "an API key" in log.read_text() or process.poll() is not None)
             found = re.search(r"serving \S+ at (http://127\.0\.0\.1:\d+)", log.read_text())
             assert found, log.read_text()
-            process.url = found[1]
+            process.url, process.log = found[1], log
             yield process
         finally:
             process.kill()
