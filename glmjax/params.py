@@ -79,3 +79,10 @@ class SamplingParams:
             raise InputError(f"ignore_eos must be true or false, not {self.ignore_eos!r}")
         object.__setattr__(self, "stop", tuple(stop))
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyParams(SamplingParams):
+    """For a reply in a conversation. Its stop strings apply to the answer, and not to the reasoning before it."""
+
+    begins_in_reasoning: bool

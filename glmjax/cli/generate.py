@@ -67,8 +67,11 @@ def generate(
 
 
 def _stream(setup: "Setup", messages: list[Any], params: SamplingParams, reasoning_effort: str | None) -> None:
+    from glmjax.chat.stops import reply_params
+
     prompter = setup.prompter
-    prompt = prompter.encode(prompter.render(messages, None, prompter.effort_arguments(reasoning_effort)))
+    rendered = prompter.render(messages, None, prompter.effort_arguments(reasoning_effort))
+    prompt, params = prompter.encode(rendered), reply_params(params, rendered)
     setup.check(prompt, params)
     setup.fit_to([(prompt, params)])
     engine = setup.start()

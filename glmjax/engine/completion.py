@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from glmjax.chat import Tokenizer
-from glmjax.params import SamplingParams
+from glmjax.chat.stops import Reasoning
+from glmjax.params import ReplyParams, SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 TopLogprobs = list[tuple[int, float]]  # (token id, log-probability), the likeliest first
@@ -56,6 +57,9 @@ class CompletionWriter:
         self._stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)}
         self._stop_strings = params.stop or ()
         self._stream = tokenizer.stream() if tokenizer else None
+        self._reasoning = None
+        if isinstance(params, ReplyParams) and params.stop:
+            self._reasoning = Reasoning(params.begins_in_reasoning)
         self._held = ""  # text that may yet turn out to begin a stop string
 
     def extend(self, token_ids: Sequence[int], logprobs: Sequence[float], tops: Sequence[TopLogprobs]) -> Delta:
@@ -74,11 +78,14 @@ class CompletionWriter:
             if token_id in self._stop_token_ids:
                 completion.finish_reason = "stop"
             elif self._stream:
-                text += self._release(self._stream.push(token_id))
+                new_text = self._stream.push(token_id)
+                reasoning, answer = self._reasoning.split(new_text) if self._reasoning else ("", new_text)
+                text += reasoning + self._release(answer)
             if len(completion.token_ids) == self._max_tokens:
                 completion.finish_reason = completion.finish_reason or "length"
         if completion.finish_reason and self._stream:
-            text += self._held + self._stream.finish()
+            text += self._release(self._reasoning.finish()) if self._reasoning else ""
+            text += self._held + self._stream.finish() if self._stream else ""
         completion.text += text
         top = None if completion.top_logprobs is None else completion.top_logprobs[before:]
         new = completion.token_ids[before:], completion.logprobs[before:]

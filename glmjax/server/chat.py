@@ -4,6 +4,7 @@ import secrets
 
 from glmjax.chat import Prompter, Tokenizer
 from glmjax.chat.parser import CallPart, ReplyParser
+from glmjax.chat.stops import reply_params
 from glmjax.engine.completion import Delta
 from glmjax.server.conversation import offered_tools, render
 from glmjax.server.errors import ApiError
@@ -25,7 +26,7 @@ def chat_task(fields: ChatFields, prompter: Prompter, max_model_len: int) -> Tas
     return Task(
         fields=fields,
         prompts=[prompter.encode(prompt, max_model_len)],
-        params=params,
+        params=reply_params(params, prompt),
         id_prefix="chatcmpl",
         object_name="chat.completion.chunk" if fields.stream else "chat.completion",
         new_writer=lambda: _MessageWriter(fields, ReplyParser(prompt, tools), tokenizer),

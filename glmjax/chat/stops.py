@@ -1,0 +1,41 @@
+"""Where a reply's stop strings begin to apply."""
+
+from glmjax.chat.parser import END_THINK, THINK, opens_reasoning
+from glmjax.params import ReplyParams, SamplingParams
+
+
+def reply_params(params: SamplingParams, prompt: str) -> ReplyParams:
+    """For the reply to a prompt that the chat template has written."""
+    return ReplyParams(**vars(params) | {"begins_in_reasoning": opens_reasoning(prompt)})
+
+
+class Reasoning:
+    """Follows a reply up to where its answer starts."""
+
+    def __init__(self, begun: bool) -> None:
+        self._awaited: str | None = END_THINK if begun else THINK
+        self._tail = ""  # what may yet turn out to begin that tag
+
+    def split(self, text: str) -> tuple[str, str]:
+        """The next text as reasoning, and as answer. What may yet open the reasoning is held back."""
+        if self._awaited == THINK:
+            text, self._tail = self._tail + text, ""
+            if text.lstrip().startswith(THINK):
+                self._awaited = END_THINK
+            elif THINK.startswith(text.lstrip()):
+                text, self._tail = "", text
+            else:
+                self._awaited = None
+        if self._awaited != END_THINK:
+            return "", text
+        seen = self._tail + text
+        if END_THINK not in seen:
+            self._tail = seen[-len(END_THINK) :]
+            return text, ""
+        end = seen.index(END_THINK) + len(END_THINK) - len(self._tail)
+        self._awaited, self._tail = None, ""
+        return text[:end], text[end:]
+
+    def finish(self) -> str:
+        """The text still held back."""
+        return self._tail if self._awaited == THINK else ""
