@@ -42,11 +42,14 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class _Request:
+class Prepared:
+    """One of a request's `n` choices."""
+
     sequence: Sequence
     params: SamplingParams
     sampler: Sampler
     writer: CompletionWriter
+    distinct_prompt_ids: list[int]  # all that the penalties need of the prompt
 
 
 class _Step(NamedTuple):
@@ -58,7 +61,7 @@ class _Step(NamedTuple):
 
 
 class Engine:
-    """One thread drives it. Any thread may call `check`, and read `sizes`, `totals` and the scheduler's counts."""
+    """One thread drives it. Any may call `check` and `prepare`, and read `sizes`, `totals` and the queues' counts."""
 
     def __init__(self, model: Decoder, sizes: Sizes, tokenizer: Tokenizer | None, prefix_caching: bool = True) -> None:
         self.model, self.sizes, self.tokenizer = model, sizes, tokenizer
@@ -67,7 +70,7 @@ class Engine:
         self.scheduler = Ranks([_scheduler(sizes, prefix_caching) for _ in range(sizes.ranks)])
         self.totals = Totals()
         self._seeds = random.Random(hosts.from_each(secrets.randbits(128))[0])
-        self._requests: dict[Sequence, _Request] = {}
+        self._requests: dict[Sequence, Prepared] = {}
         self._sequences: dict[Completion, Sequence] = {}
         self._in_flight: _Step | None = None
         _log.info(
@@ -88,25 +91,37 @@ class Engine:
 
     def submit(self, prompt: abc.Sequence[int], params: SamplingParams) -> list[Completion]:
         """Queues the request's `n` completions. They fill as `step` is called."""
+        return self.enqueue(self.prepare(prompt, params))
+
+    def prepare(self, prompt: abc.Sequence[int], params: SamplingParams) -> list[Prepared]:
+        """The part of `submit` whose time grows with the prompt: checking and hashing it."""
         self.check(prompt, params)
         prompt, defaults = [int(token_id) for token_id in prompt], self.model.runtime.defaults
         max_tokens = self.sizes.max_model_len - len(prompt) if params.max_tokens is None else params.max_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % 2**64
         options = with_defaults(vars(params), defaults)
         options["top_k"] = min(options["top_k"], self.model.config.vocab_size)
-        completions = [Completion(index, prompt) for index in range(params.n)]
-        for completion in completions:
+        digests, distinct_ids, choices = self.scheduler.digests(prompt), list(set(prompt)), []
+        for index in range(params.n):
+            completion = Completion(index, prompt)
             if params.logprobs is not None:
                 completion.top_logprobs = []
             if params.prompt_logprobs is not None:
                 completion.prompt_logprobs, completion.prompt_top_logprobs = [None], [None]
-            sequence = Sequence(prompt, len(prompt) + max_tokens, reuses_prefix=params.prompt_logprobs is None)
-            sampler = Sampler(np.random.SeedSequence([seed, completion.index]).generate_state(2), **options)  # type: ignore[arg-type]
+            sequence = Sequence(prompt, len(prompt) + max_tokens, params.prompt_logprobs is None, digests=digests)
+            sampler = Sampler(np.random.SeedSequence([seed, index]).generate_state(2), **options)  # type: ignore[arg-type]
             writer = CompletionWriter(completion, params, max_tokens, defaults.stop_token_ids, self.tokenizer)
-            self._requests[sequence] = _Request(sequence, params, sampler, writer)
-            self._sequences[completion] = sequence
-            self.scheduler.add(sequence)
-        return completions
+            choices.append(Prepared(sequence, params, sampler, writer, distinct_ids))
+        return choices
+
+    def enqueue(self, choices: abc.Sequence[Prepared], request: int = 0) -> list[Completion]:
+        """Slots are shared fairly between the numbers given as `request`."""
+        for choice in choices:
+            choice.sequence.request = request
+            self._requests[choice.sequence] = choice
+            self._sequences[choice.writer.completion] = choice.sequence
+            self.scheduler.add(choice.sequence)
+        return [choice.writer.completion for choice in choices]
 
     def cancel(self, completion: Completion) -> None:
         """Does nothing to one that has ended."""
@@ -132,7 +147,7 @@ class Engine:
             if work.first:
                 sequence, request = work.sequence, self._requests[work.sequence]
                 output = request.writer.completion
-                self.runner.open_slot(sequence, output.prompt_token_ids, output.token_ids, request.sampler)
+                self.runner.open_slot(sequence, request.distinct_prompt_ids, output.token_ids, request.sampler)
         queued = self.runner.run(step)
         return _Step(step, queued.places, queued.sampled, *self._queue_scores(step, queued))
 
@@ -179,7 +194,7 @@ class Engine:
         return deltas
 
     def _record_tokens(
-        self, request: _Request, work: Work, token_ids: list[int], logprobs: list[float], tops: list[TopLogprobs]
+        self, request: Prepared, work: Work, token_ids: list[int], logprobs: list[float], tops: list[TopLogprobs]
     ) -> Delta:
         sequence, completion, totals = request.sequence, request.writer.completion, self.totals
         if not completion.token_ids:
@@ -240,7 +255,7 @@ def _score_rows(blocks: list[Scores]) -> list[tuple[float, TopLogprobs]]:
     ]
 
 
-def _record_prompt_scores(request: _Request, work: Work, scores: list[tuple[float, TopLogprobs]]) -> None:
+def _record_prompt_scores(request: Prepared, work: Work, scores: list[tuple[float, TopLogprobs]]) -> None:
     completion = request.writer.completion
     assert completion.prompt_logprobs and completion.prompt_top_logprobs and work.start is not None
     span = slice(work.start + 1, work.start + 1 + len(scores))  # a preempted prompt is scored again from its start

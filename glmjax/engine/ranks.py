@@ -27,6 +27,10 @@ class Ranks:
         """As a share of all."""
         return sum(1 - each.pool.free / each.pool.size for each in self._schedulers) / len(self._schedulers)
 
+    def digests(self, prompt: list[int]) -> list[bytes]:
+        """Of its pages, which are the same on every rank. Any thread may call it."""
+        return self._schedulers[0].digests(Sequence(prompt, len(prompt)))
+
     def add(self, sequence: Sequence) -> None:
         if len(self._schedulers) > 1:
             costs = [scheduler.cost_of(sequence) for scheduler in self._schedulers]

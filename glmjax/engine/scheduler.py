@@ -1,4 +1,4 @@
-"""Decides what each step runs: first come, first served, with prompt chunks beside the decoding sequences.
+"""Decides what each step runs: requests share the slots, and prompt chunks run beside the decoding sequences.
 
 A step is planned while the one before it still runs. So the scheduler does not know a decoding sequence's last tokens,
 nor how many of its drafts were accepted. The device does, and the scheduler provides pages for the most there can be.
@@ -6,11 +6,12 @@ nor how many of its drafts were accepted. The device does, and the scheduler pro
 
 import hashlib
 from array import array
-from collections import deque
+from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from glmjax.engine.pages import PagePool
 from glmjax.engine.snapshots import Snapshots
+from glmjax.engine.waiting import Waiting
 
 
 @dataclass(eq=False)
@@ -18,6 +19,7 @@ class Sequence:
     tokens: list[int]  # the prompt, which choices share until they start; then the output that the host has seen
     max_length: int
     reuses_prefix: bool = True  # not while its prompt has to be scored
+    request: int = 0  # sequences with the same number start in the order they came
 
     rank: int = 0
     slot: int = -1  # its row of that rank's state, while it runs
@@ -27,7 +29,7 @@ class Sequence:
     in_flight: int = 0  # steps that will each yield it at least one token
     admissions: int = 0
     reused_tokens: int = 0  # found in the prefix cache when it was first admitted
-    digests: list[bytes] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # shared like `tokens`
     published: int = 0
     stops: list[int] = field(default_factory=list)  # page counts at which its prefill pauses for a snapshot
 
@@ -72,7 +74,7 @@ class Scheduler:
         assert token_budget >= slots * (1 + drafts), "every running sequence must be able to decode"
         assert overshoot(drafts) <= page_size, "a step adds at most one page to a sequence"
         self.pool = pool
-        self.waiting: deque[Sequence] = deque()
+        self.waiting = Waiting[Sequence]()
         self.running: list[Sequence] = []  # oldest first
         self.preemptions = 0
         self._page_size, self._token_budget, self._drafts = page_size, token_budget, drafts
@@ -82,15 +84,16 @@ class Scheduler:
         self._held_tokens = 0  # of all sequences, running or waiting
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting.add(sequence, sequence.request)
         self._held_tokens += len(sequence.tokens)
 
     def cost_of(self, sequence: Sequence) -> tuple[int, int]:
         """Of adding it here: how many would then lack a slot, and the tokens to hold, less those found cached."""
-        cached = len(self.pool.find(self._digests(sequence))) * self._page_size
+        cached = len(self.pool.find(self.digests(sequence))) * self._page_size
         return max(len(self.waiting) + 1 - len(self._free_slots), 0), self._held_tokens - cached
 
     def schedule(self) -> list[Work]:
+        self._share_slots()
         preemptions = self.preemptions
         self._being_saved.clear()
         step = [work for sequence in list(self.running) if (work := self._decode(sequence))]
@@ -127,15 +130,29 @@ class Scheduler:
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.pages, sequence.decoding, sequence.in_flight = -1, [], False, 0
 
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self.waiting.add(sequence, sequence.request, in_front=True)
+        self.preemptions += 1
+
+    def _running_by_request(self) -> Counter[int]:
+        return Counter(sequence.request for sequence in self.running)
+
+    def _share_slots(self) -> None:
+        """A request with over half of the slots frees one for a request with none. Smaller ones lose no work."""
+        if self._free_slots or not self.waiting:
+            return
+        running = self._running_by_request()
+        [(largest, held)] = running.most_common(1)
+        if held > max(len(self.running) // 2, 1) and not running[self.waiting.next(running).request]:
+            self._preempt(next(sequence for sequence in reversed(self.running) if sequence.request == largest))
+
     def _decode(self, sequence: Sequence) -> Work | None:
         if not sequence.decoding or len(sequence.tokens) + sequence.in_flight >= sequence.max_length:
             return None
         reach = len(sequence.tokens) - 1 + (sequence.in_flight + 1) * (1 + self._drafts) + self._drafts
         while (pages := self.pool.take(max(self._pages_for(reach) - len(sequence.pages), 0))) is None:
-            youngest = self.running[-1]
-            self._release(youngest)
-            self.waiting.appendleft(youngest)
-            self.preemptions += 1
+            self._preempt(youngest := self.running[-1])
             if youngest is sequence:
                 return None
         sequence.pages += pages
@@ -143,11 +160,11 @@ class Scheduler:
         return Work(sequence, sequence.admissions, None, 1 + self._drafts, samples=True)
 
     def _admit(self) -> bool:
-        """Starts the oldest waiting sequence, if its whole prompt has room: one begun in vain would be wasted work."""
+        """Starts the next waiting sequence, if its whole prompt has room: one begun in vain would be wasted work."""
         if not self.waiting or not self._free_slots:
             return False
-        sequence = self.waiting[0]
-        digests = self._digests(sequence)[: (len(sequence.tokens) - 1) // self._page_size]
+        sequence = self.waiting.next(self._running_by_request())
+        digests = self.digests(sequence)[: (len(sequence.tokens) - 1) // self._page_size]
         cached = self.pool.find(digests) if sequence.reuses_prefix else []
         if self._snapshots:
             usable = self._snapshots.longest(digests[: len(cached)])
@@ -162,9 +179,11 @@ class Scheduler:
         sequence.slot, sequence.pages = self._free_slots.pop(), pages
         sequence.prefilled, sequence.published = len(cached) * self._page_size, len(cached)
         if not sequence.admissions:
-            sequence.tokens, sequence.reused_tokens = list(sequence.tokens), sequence.prefilled
+            sequence.tokens, sequence.digests = list(sequence.tokens), list(sequence.digests)
+            sequence.reused_tokens = sequence.prefilled
         sequence.admissions += 1
-        self.running.append(self.waiting.popleft())
+        self.waiting.take(sequence)
+        self.running.append(sequence)
         return True
 
     def _prefill(self, sequence: Sequence, budget: int, first: bool) -> Work:
@@ -185,12 +204,12 @@ class Scheduler:
         return Work(sequence, sequence.admissions, start, count, sequence.decoding, first, restore, save)
 
     def _publish(self, sequence: Sequence, cached_tokens: int) -> None:
-        digests = self._digests(sequence)
+        digests = self.digests(sequence)
         while sequence.published < min(cached_tokens // self._page_size, len(digests)):
             self.pool.publish(sequence.pages[sequence.published], digests[sequence.published])
             sequence.published += 1
 
-    def _digests(self, sequence: Sequence) -> list[bytes]:
+    def digests(self, sequence: Sequence) -> list[bytes]:
         """Each stands for all that a full page depends on. The draft layer's rows depend on the next token too."""
         digests, span = sequence.digests, self._page_size + bool(self._drafts)
         while self._prefix_caching and (start := len(digests) * self._page_size) + span <= len(sequence.tokens):

@@ -87,9 +87,10 @@ def make_scheduler(pages, slots=4, budget=64, drafts=0, prefix_caching=True, sna
     spare_budget=st.integers(0, 30),
     prefix_caching=st.booleans(),
     snapshots=st.sampled_from([0, 0, 1, 2, 9]),
+    requests=st.sampled_from([1, 2, 4, 100]),
 )
 def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(
-    seed, slots, drafts, spare_pages, spare_budget, prefix_caching, snapshots
+    seed, slots, drafts, spare_pages, spare_budget, prefix_caching, snapshots, requests
 ):
     rng, longest = random.Random(seed), 48
     pages = -(-(longest + overshoot(drafts)) // PAGE) + spare_pages
@@ -98,7 +99,11 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(
     device = Device(drafts, rng, recurrent=snapshots > 0)
     stems = [rng.choices(range(3), k=32) for _ in range(2)]
     prompts = [rng.choice(stems)[: rng.randint(0, 32)] + rng.choices(range(3), k=rng.randint(1, 4)) for _ in range(20)]
-    arrivals = [Sequence(list(prompt), rng.randint(len(prompt) + 1, longest)) for prompt in prompts]
+    hashed = [(prompt, Ranks([scheduler]).digests(prompt)) for prompt in prompts]
+    arrivals = [
+        Sequence(prompt, rng.randint(len(prompt) + 1, longest), request=rng.randrange(requests), digests=digests)
+        for prompt, digests in rng.choices(hashed, k=20)  # some share both lists, as choices do
+    ]
     expected = {sequence: alone(sequence.tokens, sequence.max_length) for sequence in arrivals}
 
     live, in_flight = [], []
@@ -133,6 +138,57 @@ def test_prompt_chunks_run_beside_decoding():
     scheduler.add(Sequence([2] * 18, 20))
     steps = [[(work.start, work.count) for work in scheduler.schedule()] for _ in range(3)]
     assert steps == [[(0, 4), (0, 6)], [(None, 1), (6, 9)], [(None, 1), (15, 3)]]
+
+
+def queue(scheduler, requests):
+    sequences = [Sequence([1], 30, request=request) for request in requests]
+    for sequence in sequences:
+        scheduler.add(sequence)
+    return sequences
+
+
+def running_after_a_step(scheduler):
+    scheduler.schedule()
+    return [sequence.request for sequence in scheduler.running]
+
+
+def test_requests_take_turns_and_each_keeps_its_own_order():
+    scheduler, started = make_scheduler(pages=20, slots=1), []
+    sequences = queue(scheduler, [1, 1, 1, 2, 2, 3])
+    while scheduler.waiting:
+        [work] = scheduler.schedule()
+        started.append(sequences.index(work.sequence))
+        scheduler.remove(work.sequence)
+    assert (started, scheduler.preemptions) == ([0, 3, 5, 1, 4, 2], 0)
+
+
+def test_a_free_slot_goes_to_the_request_that_has_the_fewest():
+    scheduler = make_scheduler(pages=20)
+    queue(scheduler, [1] * 9 + [2] * 9)
+    for _ in range(3):
+        assert sorted(running_after_a_step(scheduler)) == [1, 1, 2, 2]
+        scheduler.remove(scheduler.running[-1])
+
+
+def test_a_request_gives_up_slots_to_newcomers_until_it_has_half():
+    scheduler = make_scheduler(pages=20)
+    queue(scheduler, [1] * 9)
+    assert running_after_a_step(scheduler) == running_after_a_step(scheduler) == [1, 1, 1, 1]
+    queue(scheduler, [2, 2, 3, 4])
+    assert [running_after_a_step(scheduler) for _ in range(3)] == [[1, 1, 1, 2], [1, 1, 2, 3], [1, 1, 2, 3]]
+    assert scheduler.preemptions == 2
+
+
+def test_choices_do_not_share_the_digests_of_their_output():
+    scheduler, prompt = make_scheduler(pages=20), [1] * (2 * PAGE - 1)
+    digests = Ranks([scheduler]).digests(prompt)
+    choices = [Sequence(prompt, 30, digests=digests) for _ in range(2)]
+    for choice in choices:
+        scheduler.add(choice)
+    scheduler.schedule()
+    for token, choice in enumerate(choices):
+        scheduler.record(choice, [token])
+    assert [choice.digests for choice in choices] == [Ranks([scheduler]).digests([*prompt, n]) for n in range(2)]
 
 
 def test_a_sequence_goes_to_the_emptiest_rank_unless_another_has_its_prefix():
