@@ -1,6 +1,7 @@
 """How to sample a request, and when to stop."""
 
 import math
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -11,6 +12,7 @@ from glmjax.errors import InputError
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
+MAX_STOP_TOKEN_IDS = 256
 
 _Rule = tuple[type, str, Callable[[Any], bool]]
 _PENALTY: _Rule = (Real, "a number from -2 to 2", lambda value: -2 <= value <= 2)
@@ -34,14 +36,15 @@ _RULES: dict[str, _Rule] = {
 def check_option(name: str, value: object) -> None:
     kind, description, holds = _RULES[name]
     if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
-        raise InputError(f"{name} must be {description}, not {value!r}")
+        raise InputError(f"{name} must be {description}, not {reprlib.repr(value)}")
 
 
 def check_token_ids(what: str, token_ids: Sequence[object], vocab_size: int) -> None:
     for token_id in token_ids:
         is_integer = type(token_id) is int or (isinstance(token_id, Integral) and not isinstance(token_id, bool))
         if not is_integer or not 0 <= token_id < vocab_size:  # type: ignore[operator]
-            raise InputError(f"{what} holds {token_id!r}, but token ids are integers from 0 to {vocab_size - 1}")
+            shown = reprlib.repr(token_id)
+            raise InputError(f"{what} holds {shown}, but token ids are integers from 0 to {vocab_size - 1}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,11 +73,14 @@ class SamplingParams:
                 check_option(name, value)
         stop = (self.stop,) if isinstance(self.stop, str) else () if self.stop is None else self.stop
         if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
-            raise InputError(f"stop must be a string or a list of strings, none of them empty, not {self.stop!r}")
+            shown = reprlib.repr(self.stop)
+            raise InputError(f"stop must be a string or a list of strings, none of them empty, not {shown}")
         if len(stop) > MAX_STOP_STRINGS:
             raise InputError(f"stop has {len(stop)} strings; the limit is {MAX_STOP_STRINGS}")
         if not isinstance(self.stop_token_ids, list | tuple | None):
-            raise InputError(f"stop_token_ids must be a list of token ids, not {self.stop_token_ids!r}")
+            raise InputError(f"stop_token_ids must be a list of token ids, not {reprlib.repr(self.stop_token_ids)}")
+        if (count := len(self.stop_token_ids or ())) > MAX_STOP_TOKEN_IDS:
+            raise InputError(f"stop_token_ids has {count} ids; the limit is {MAX_STOP_TOKEN_IDS}")
         if not isinstance(self.ignore_eos, bool):
             raise InputError(f"ignore_eos must be true or false, not {self.ignore_eos!r}")
         object.__setattr__(self, "stop", tuple(stop))
