@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
+from glmjax.chat.control import ChatPrompt
+from glmjax.chat.stops import reply_params
 from glmjax.engine.batching import run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.options import EngineOptions
@@ -81,7 +83,9 @@ class LLM:
             if not isinstance(options, SamplingParams | None):
                 raise InputError(f"sampling_params must be glmjax.SamplingParams, not {type(options).__name__}")
             with located(f"prompt {number}"):
-                requests.append((self._prompter.encode(prompt), options or SamplingParams()))
+                options = options or SamplingParams()
+                options = reply_params(options, prompt) if isinstance(prompt, ChatPrompt) else options
+                requests.append((self._prompter.encode(prompt, self._engine.sizes.max_model_len), options))
                 self._engine.check(*requests[-1])
 
         outputs = {}

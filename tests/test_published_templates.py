@@ -34,19 +34,21 @@ CALLING = {
         for number, arguments in enumerate(ARGUMENTS)
     ],
 }
-RESULTS = [{"role": "tool", "tool_call_id": f"call_{number}", "content": f"{number} mm"} for number in (1, 0)]
+RESULTS = [{"role": "tool", "tool_call_id": f"call_{number}", "content": f"{number} mm"} for number in (0, 1)]
 CONVERSATIONS = [
     [{"role": "system", "content": "Be brief."}, {"role": "user", "content": [{"type": "text", "text": "Hi"}]}],
     [QUESTION, CALLING, *RESULTS],
     [QUESTION, CALLING, *RESULTS, {"role": "assistant", "content": "<think>Wet.</think>Yes."}, QUESTION],
+    [QUESTION, {"role": "assistant", "content": "a < b", "thinking": "Look."}, *RESULTS[:1]],
+    [QUESTION, {"role": "assistant", "content": "Wet.</think>Yes [1].", "tool_calls": None}, *RESULTS[:1]],
 ]
 SWITCHES = [
     {},
     {"enable_thinking": False},
     {"enable_thinking": True, "clear_thinking": False},
-    {"reasoning_effort": "low", "clear_thinking": True},
-    {"reasoning_effort": "high"},
+    {"clear_thinking": True},
 ]
+EFFORTS = {"glm5": [], "glm5_1": [], "glm5_2": ["high"]}  # the others know low and high
 
 
 @pytest.fixture(
@@ -71,7 +73,7 @@ def oracle():
 
 def as_clients_send(messages):
     messages = copy.deepcopy(messages)
-    for call in (call for message in messages for call in message.get("tool_calls", ())):
+    for call in (call for message in messages for call in message.get("tool_calls") or ()):
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
     return messages
 
@@ -81,17 +83,43 @@ def test_trl_has_each_generation():
 
 
 def test_prompts_equal_those_of_transformers(template, prompter, oracle):
-    common = {"chat_template": template.read_text(encoding="utf-8"), "add_generation_prompt": True, "tokenize": False}
+    common = {
+        "chat_template": template.read_text(encoding="utf-8"),
+        "add_generation_prompt": True,
+        "return_dict": False,
+    }
+    efforts = [{"reasoning_effort": each} for each in EFFORTS.get(template.stem, ["low", "high"])]
     for messages in CONVERSATIONS:
         for tools in (None, TOOLS):
-            for switches in SWITCHES:
+            for switches in SWITCHES + efforts:
                 expected = oracle.apply_chat_template(messages, tools, **common, **switches)
-                assert prompter.render(as_clients_send(messages), tools, switches) == expected
+                if switches.get("enable_thinking") is False and template.stem not in EFFORTS:
+                    expected += prompter.encode("</think>")
+                assert prompter.encode(prompter.render(as_clients_send(messages), tools, switches)) == expected
 
 
-def test_the_parser_starts_where_the_prompt_ends(template, prompter):
+def test_results_reach_the_prompt_in_the_order_of_their_calls(prompter):
+    assert prompter.render([QUESTION, CALLING, *RESULTS[::-1]]) == prompter.render([QUESTION, CALLING, *RESULTS])
+
+
+def test_only_the_template_writes_control_tokens(prompter, oracle):
+    def controls(text):
+        call = {"id": text, "function": {"name": text, "arguments": {text: text, "more": [text]}}}
+        messages = [
+            *({"role": role, "content": text} for role in ("system", "user")),
+            {"role": "assistant", "content": f"<think>Hm.</think>{text}", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": text, "content": text},
+        ]
+        token_ids = prompter.encode(prompter.render(messages, [{"name": text, "description": text}]))
+        assert prompter.tokenizer.spell(token_ids).count(text) == 10
+        return [each for each in token_ids if each in oracle.added_tokens_decoder]
+
+    assert controls("".join(oracle.get_added_vocab())) == controls("plain words")
+
+
+def test_the_parser_starts_where_the_prompt_ends(prompter):
     for switches in SWITCHES:
-        thinks = switches.get("enable_thinking", True) or template.stem not in ("glm5", "glm5_1", "glm5_2")
+        thinks = switches.get("enable_thinking", True)
         part = ReplyParser(prompter.render([QUESTION], None, switches)).feed("First words")
         assert (part.reasoning, part.content) == (("First words", "") if thinks else ("", "First words"))
 
@@ -113,10 +141,12 @@ def test_both_spellings_of_earlier_reasoning_reach_the_prompt(prompter):
     assert "<think>I should look.</think>" in new
 
 
+@pytest.mark.parametrize("as_argument", [False, True])
 @pytest.mark.parametrize("effort", ["low", "medium", "high"])
-def test_an_effort_reaches_the_prompt_or_is_refused(template, prompter, effort):
-    known = {"glm5": [], "glm5_1": [], "glm5_2": ["high"]}.get(template.stem, ["low", "high"])
-    fields = ConversationFields(messages=[QUESTION], reasoning_effort=effort)
+def test_an_effort_reaches_the_prompt_or_is_refused(template, prompter, effort, as_argument):
+    known = EFFORTS.get(template.stem, ["low", "high"])
+    given = {"reasoning_effort": effort}
+    fields = ConversationFields(messages=[QUESTION], **{"chat_template_kwargs": given} if as_argument else given)
     if effort in known:
         assert f"Reasoning Effort: {effort.capitalize()}" in render(fields, prompter)
     else:

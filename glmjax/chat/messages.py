@@ -5,14 +5,18 @@ The templates skip what they do not recognise, so whatever they would lose is re
 
 import itertools
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from glmjax.errors import InputError
 
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # the first is the one that GLM's templates read
 _ROLES = ("system", "user", "assistant", "tool")
 # GLM-5.3's template compares each of a turn's calls and results with all the others. At this limit that takes seconds.
 MAX_PARALLEL_CALLS = 512
+# A model can write its escape, but it has no tokens. The group holds the escapes that only look like one.
+_LONE_SURROGATE = re.compile(r"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89a-f]\w\w", re.IGNORECASE)
 
 
 def normalize_messages(messages: object) -> list[dict[str, Any]]:
@@ -27,7 +31,7 @@ def normalize_messages(messages: object) -> list[dict[str, Any]]:
             f"messages has too many parallel tool calls: the limit is one turn of {MAX_PARALLEL_CALLS} with their "
             f"results, or four of half as many, and so on; the widest here has {max(widths)}"
         )
-    return normalized
+    return _in_the_order_of_calls(normalized)
 
 
 def normalize_tools(tools: object) -> list[dict[str, Any]]:
@@ -38,6 +42,23 @@ def normalize_tools(tools: object) -> list[dict[str, Any]]:
     return normalized
 
 
+def _in_the_order_of_calls(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """No template writes ids, so only its place ties a result to a call. One with no call's id stays where it is."""
+    turns = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    for turn, end in itertools.pairwise([*turns, len(messages)]):
+        ids = [str(call.get("id")) for call in messages[turn].get("tool_calls", ())]
+        order = {call_id: number for number, call_id in enumerate(ids)}
+        if len(order) == len(ids):
+            results = {at: messages[at] for at in range(turn, end) if _answered(messages[at]) in order}
+            for at, result in zip(results, sorted(results.values(), key=lambda m: order[_answered(m)]), strict=True):
+                messages[at] = result
+    return messages
+
+
+def _answered(message: dict[str, Any]) -> str:
+    return str(message.get("tool_call_id", message.get("id", ""))) if message["role"] == "tool" else ""
+
+
 def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
     role = message.get("role")
     if role not in _ROLES:
@@ -45,15 +66,16 @@ def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
     if role != "assistant" and "content" not in message:
         raise InputError(f"{where}.content is missing")
     message["content"] = _text(message.get("content"), f"{where}.content")
+    message = {name: value for name, value in message.items() if value is not None}
 
-    for name in ("reasoning", "reasoning_content", "tool_calls"):
+    for name in (*REASONING_FIELDS, "tool_calls"):
         if role != "assistant" and message.get(name):
             raise InputError(f"{where}.{name} belongs in an assistant message, not a {role} message")
-    for name in ("reasoning_content", "reasoning"):
-        if not isinstance(reasoning := message.get(name), str | None):
-            raise InputError(f"{where}.{name} must be a string, not {type(reasoning).__name__}")
-        if reasoning and not message.get("reasoning_content"):
-            message["reasoning_content"] = reasoning
+        if name != "tool_calls" and not isinstance(message.get(name, ""), str):
+            raise InputError(f"{where}.{name} must be a string, not {type(message[name]).__name__}")
+    if given := [message[name] for name in REASONING_FIELDS if name in message]:
+        message["reasoning_content"] = next(filter(None, given), "")
+        message.setdefault("thinking", message["reasoning_content"])
     if (calls := message.get("tool_calls")) is not None:
         message["tool_calls"] = [_tool_call(call, place) for place, call in _objects(calls, f"{where}.tool_calls")]
     return message
@@ -82,14 +104,25 @@ def _tool_call(call: dict[str, Any], where: str) -> dict[str, Any]:
     if arguments is None or arguments == "":
         arguments = {}
     elif isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{where} has arguments that are not valid JSON: {error}") from error
+        arguments = _parsed_arguments(arguments, where)
     if not isinstance(arguments, Mapping):
         raise InputError(f"{where} has arguments that are not a JSON object")
     function = {**function, "arguments": arguments}
     return call | {"function": function} if "function" in call else function
+
+
+def _parsed_arguments(text: str, where: str) -> object:
+    """Of a call that was cut off, as much as there is: clients send a reply back as they got it."""
+    text = _LONE_SURROGATE.sub(lambda found: found[1] or "\N{REPLACEMENT CHARACTER}", text)
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        from pydantic_core import from_json
+
+        try:
+            return from_json(text, allow_partial="trailing-strings")
+        except (ValueError, TypeError):
+            raise InputError(f"{where} has arguments that are not valid JSON: {error}") from error
 
 
 def _function(tool_or_call: dict[str, Any], where: str) -> Mapping[str, Any]:

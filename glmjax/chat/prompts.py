@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from glmjax.chat.control import ChatPrompt
 from glmjax.chat.template import ChatTemplate
 from glmjax.chat.tokenizer import Tokenizer
 from glmjax.errors import InputError
@@ -25,15 +26,16 @@ class Prompter:
         return self.tokenizer
 
     def encode(self, prompt: str | Sequence[int], max_model_len: int | None = None) -> list[int]:
-        """Raw text, to which nothing is added; or token ids, which pass through.
+        """Raw text, to which nothing is added; a rendered conversation; or token ids, which pass through.
 
         Text far past `max_model_len` is refused from its beginning alone. Whoever runs it checks the exact length.
         """
         if isinstance(prompt, str):
             tokenizer, characters = self.require_tokenizer(), _CHARACTERS_PER_TOKEN * (max_model_len or len(prompt))
+            kind = ChatPrompt if isinstance(prompt, ChatPrompt) else str
             while max_model_len and 2 * characters < len(prompt):
                 # A cut changes only the tokens beside it.
-                if (count := len(tokenizer.encode(prompt[:characters]))) > max_model_len + _TOKENS_AT_A_CUT:
+                if (count := len(tokenizer.encode(kind(prompt[:characters])))) > max_model_len + _TOKENS_AT_A_CUT:
                     raise InputError(
                         f"the maximum context length is {max_model_len} tokens, "
                         f"but the prompt has {count} in the first {characters} of its {len(prompt)} characters"
@@ -49,10 +51,12 @@ class Prompter:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         template_arguments: Mapping[str, Any] | None = None,
-    ) -> str:
-        arguments = dict(template_arguments or {})
+    ) -> ChatPrompt:
+        """For `encode`, as it is. An argument that is None counts as left out."""
+        arguments = {name: value for name, value in (template_arguments or {}).items() if value is not None}
         if taken := [name for name in ("self", "messages", "tools") if name in arguments]:
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}")
+        self.effort_arguments(arguments.get("reasoning_effort"))
         return self._template.render(messages, tools, **arguments)
 
     def effort_arguments(self, effort: str | None) -> dict[str, str]:
@@ -60,17 +64,17 @@ class Prompter:
 
         def has_effect(level: str) -> bool:
             probe = [{"role": "user", "content": "?"}]
-            return self.render(probe, None, {"reasoning_effort": level}) != self.render(probe)
+            return self._template.render(probe, reasoning_effort=level) != self._template.render(probe)
 
         if effort is None:
             return {}
-        if effort != _DEFAULT_EFFORT and not has_effect(effort):
+        if effort != _DEFAULT_EFFORT and not (isinstance(effort, str) and has_effect(effort)):
             levels = ", ".join([*filter(has_effect, ("low", "medium", "high")), _DEFAULT_EFFORT])
             raise InputError(f"reasoning_effort cannot be {effort!r}: this model's chat template knows {levels}")
         return {"reasoning_effort": effort}
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:
-        self.require_tokenizer()
+        control = self.require_tokenizer().control
         assert self._folder is not None
-        return ChatTemplate(self._folder)
+        return ChatTemplate(self._folder, control)

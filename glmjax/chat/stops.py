@@ -1,12 +1,15 @@
 """Where a reply's stop strings begin to apply."""
 
+import dataclasses
+
 from glmjax.chat.parser import END_THINK, THINK, opens_reasoning
 from glmjax.params import ReplyParams, SamplingParams
 
 
 def reply_params(params: SamplingParams, prompt: str) -> ReplyParams:
     """For the reply to a prompt that the chat template has written."""
-    return ReplyParams(**vars(params) | {"begins_in_reasoning": opens_reasoning(prompt)})
+    options = {field.name: getattr(params, field.name) for field in dataclasses.fields(SamplingParams)}
+    return ReplyParams(**options, begins_in_reasoning=opens_reasoning(prompt))
 
 
 class Reasoning:

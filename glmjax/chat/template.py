@@ -1,26 +1,34 @@
 """A conversation to a prompt, through the checkpoint's Jinja template in a sandbox."""
 
 import json
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
+from jinja2.nodes import CallBlock, Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from glmjax.chat.messages import normalize_messages, normalize_tools
+from glmjax.chat.control import MARK, ChatPrompt, ControlTokens
+from glmjax.chat.messages import REASONING_FIELDS, normalize_messages, normalize_tools
+from glmjax.chat.parser import END_THINK, THINK, opens_reasoning
 from glmjax.errors import InputError
 from glmjax.textfiles import read_json_object, read_text
+
+_NOT_ASCII = re.compile(f"[^\0-~{MARK}]")  # a mark has to reach the tokenizer
+# A model may write these as it reasons, so they go back as it wrote them. Inside the think block they end nothing.
+_CALL_TAGS = [f"<{slash}{name}>" for name in ("tool_call", "arg_key", "arg_value") for slash in ("", "/")]
 
 
 class ChatTemplate:
     """`chat_template.jinja`, or failing that the `chat_template` of `tokenizer_config.json`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, control: ControlTokens) -> None:
+        self._control, self._control_in_reasoning = control, control.without(_CALL_TAGS)
         settings_path, template_path = folder / "tokenizer_config.json", folder / "chat_template.jinja"
         settings = read_json_object(settings_path) if settings_path.exists() else {}
         if template_path.exists():
@@ -43,18 +51,35 @@ class ChatTemplate:
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] | None = None,
         **template_arguments: Any,
-    ) -> str:
+    ) -> ChatPrompt:
         """The prompt, up to the opening of the assistant's turn. `reasoning_effort` is one such template argument."""
-        variables = {
-            "messages": normalize_messages(messages),
-            "tools": None if tools is None else normalize_tools(tools),
-            "documents": None,
-            "add_generation_prompt": True,
-        }
+        if not isinstance(thinks := template_arguments.get("enable_thinking", True), bool):
+            raise InputError(f"enable_thinking must be true or false, not {thinks!r}")
+        messages, tools = normalize_messages(messages), None if tools is None else normalize_tools(tools)
         try:
-            return self._template.render(variables | template_arguments)
+            variables = {"documents": None, "add_generation_prompt": True} | self._control.as_text(template_arguments)
+            variables |= {"messages": [*map(self._as_text, messages)], "tools": self._control.as_text(tools)}
+            prompt = self._template.render(variables)
+        except InputError:
+            raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InputError(f"{self._path}: the chat template cannot render these messages: {error}") from error
+            cause = str(error).replace(MARK, "")
+            raise InputError(f"{self._path}: the chat template cannot render these messages: {cause}") from error
+        # GLM-5.3's and Flash's templates lack the switch. This is what GLM-5.2's writes for it.
+        return ChatPrompt(prompt + END_THINK * (not thinks and opens_reasoning(prompt)))
+
+    def _as_text(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """The templates find an earlier turn's reasoning in a field of its own, or else between tags in the content."""
+        marked = self._control.as_text(message)
+        marked |= {
+            name: self._control_in_reasoning.as_text(message[name]) for name in REASONING_FIELDS if name in message
+        }
+        reasoning, closed, answer = message["content"].partition(END_THINK)
+        if closed and message["role"] == "assistant" and "reasoning_content" not in message:
+            opened = THINK * reasoning.lstrip().startswith(THINK)
+            reasoning = self._control_in_reasoning.as_text(reasoning.lstrip()[len(THINK) :] if opened else reasoning)
+            marked["content"] = opened + reasoning + END_THINK + self._control.as_text(answer)
+        return marked
 
 
 class _GenerationBlocks(Extension):
@@ -62,9 +87,14 @@ class _GenerationBlocks(Extension):
 
     tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
 
-    def parse(self, parser: Parser) -> list[Node]:
-        parser.stream.skip()
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def parse(self, parser: Parser) -> Node:
+        """A call block, as in transformers, so that what is set inside does not outlast it."""
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return CallBlock(self.call_method("_as_written"), [], [], body, lineno=line)
+
+    def _as_written(self, caller: Callable[[], str]) -> str:
+        return caller()
 
 
 def _environment() -> jinja2.Environment:
@@ -77,13 +107,14 @@ def _environment() -> jinja2.Environment:
         value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
     ) -> str:
         """Jinja's own filter sorts keys and escapes HTML. `json.dumps` itself would call what a template passes it."""
-        return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+        text = json.dumps(value, ensure_ascii=False, indent=indent, separators=separators, sort_keys=sort_keys)
+        return _NOT_ASCII.sub(lambda found: json.dumps(found[0])[1:-1], text) if ensure_ascii else text
 
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationBlocks]
     )
     environment.filters["tojson"] = to_json
-    environment.globals.update(raise_exception=refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
+    environment.globals.update(raise_exception=refuse, strftime_now=lambda format: datetime.now().strftime(format))
     return environment
 
 

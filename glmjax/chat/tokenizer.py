@@ -1,11 +1,15 @@
 """Text to token ids and back, whole or a token at a time."""
 
+import copy
+import functools
+import re
 from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
 import tokenizers
 
+from glmjax.chat.control import MARK, ChatPrompt, ControlTokens
 from glmjax.errors import InputError
 from glmjax.textfiles import read_text
 
@@ -41,21 +45,41 @@ class Tokenizer:
         self._hidden = {
             token_id for token_id, token in added.items() if token.special and token.content not in _KEPT_TAGS
         }
+        self._control_ids = {token.content: token_id for token_id, token in added.items() if _is_control(token)}
+        self.control = ControlTokens(self._control_ids)
         self.size: int = max(self._backend.get_vocab().values(), default=-1) + 1
 
     def encode(self, text: str) -> list[int]:
         """The text's tokens and no others: the chat template writes the opening ones itself."""
+        if not isinstance(text, ChatPrompt) or MARK not in text:
+            return self._encode(self._backend, [text])[0]
+        texts, controls = self.control.split(text)
+        token_ids, *rest = self._encode(self._plain_backend, texts)
+        for control, following in zip(controls, rest, strict=True):
+            token_ids += [self._control_ids[control], *following]
+        return token_ids
+
+    def _encode(self, backend: tokenizers.Tokenizer, texts: list[str]) -> list[list[int]]:
         try:
-            text.encode()
+            "".join(texts).encode()
         except UnicodeEncodeError as error:
+            at, surrogate = error.start, error.object[error.start]
             raise InputError(
-                f"the text is not valid Unicode: character {error.start} is the lone surrogate {text[error.start]!a}"
+                f"the text is not valid Unicode: character {at} is the lone surrogate {surrogate!a}"
             ) from error
         try:
             # Unlike `encode`, this lets other threads run meanwhile.
-            return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
+            return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
         except Exception as error:
             raise InputError(f"{self._path} cannot encode the text: {error}") from error
+
+    @functools.cached_property
+    def _plain_backend(self) -> tokenizers.Tokenizer:
+        """Spells control tokens out. The library does so only for those that are special, and for every thread."""
+        backend = copy.deepcopy(self._backend)
+        backend.add_special_tokens(list(self._control_ids))
+        backend.encode_special_tokens = True
+        return backend
 
     def decode(self, token_ids: Iterable[int]) -> str:
         """The text without special tokens such as roles, but with think and tool tags."""
@@ -103,6 +127,11 @@ class TextStream:
     def _settled(self, token_ids: Iterable[int]) -> str:
         # An unfinished character decodes to a single U+FFFD, which later bytes may turn into something else.
         return self._tokenizer.decode(token_ids).removesuffix(_REPLACEMENT)
+
+
+def _is_control(token: tokenizers.AddedToken) -> bool:
+    """GLM does not call its think and tool tags special. A word that a fine-tune has added is ordinary text."""
+    return len(token.content) > 1 and (token.special or not re.fullmatch(r"[\w\s]+", token.content))
 
 
 def text_vocab_size(folder: Path) -> int | None:

@@ -20,12 +20,12 @@ def offered_tools(fields: ConversationFields) -> list[dict[str, Any]] | None:
 
 
 def render(fields: ConversationFields, prompter: Prompter) -> str:
-    arguments = dict(fields.chat_template_kwargs)
+    arguments = {name: value for name, value in fields.chat_template_kwargs.items() if value is not None}
     for name in ("reasoning_effort", "add_generation_prompt"):
         if name in fields.model_fields_set and arguments.setdefault(name, value := getattr(fields, name)) != value:
             raise ApiError(400, f"{name} and chat_template_kwargs.{name} disagree", name)
     try:
-        prompter.effort_arguments(fields.reasoning_effort)
+        prompter.effort_arguments(arguments.get("reasoning_effort"))
     except InputError as error:
         raise ApiError(400, str(error), "reasoning_effort") from error
     return prompter.render(fields.messages, offered_tools(fields), arguments)
