@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from glmjax.errors import InputError
+from glmjax.terminal import PrintableStream, printable
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,10 @@ class Hosts:
         results = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
         os.dup2(2, 1)
         try:
-            with results, contextlib.redirect_stdout(None if self.node_rank else results):
+            with results, contextlib.redirect_stdout(None if self.node_rank else PrintableStream(results)):
                 yield
         except InputError as error:  # an ordinary exit would wait for hosts that are themselves waiting for this one
-            print(f"glmjax: error: {error}", file=sys.stderr, flush=True)
+            print(printable(f"glmjax: error: {error}"), file=sys.stderr, flush=True)
             os._exit(2)
 
 

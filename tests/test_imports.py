@@ -14,7 +14,7 @@ LEVELS = [
     ["model"],
     ["hosts", "params", "records", "runs", "progress", "textfiles", "yamlfiles"],
     ["installation", "plugins", "probing"],
-    ["errors"],
+    ["errors", "terminal"],
     ["pallas_kernels"],
 ]
 LEVEL_OF = {part: level for level, parts in enumerate(LEVELS) for part in parts}

@@ -1,5 +1,6 @@
 """The `glmjax` command. Each subcommand imports what it needs when it runs, so that `--help` is instant."""
 
+import contextlib
 import errno
 import io
 import logging
@@ -10,6 +11,7 @@ import typer
 
 from glmjax.cli import bench, bench_serve, convert, doctor, evaluate, generate, plan, serve, tune
 from glmjax.errors import InputError
+from glmjax.terminal import PrintableFormatter, PrintableStream, printable
 
 app = typer.Typer(
     help="Run, serve and evaluate GLM-5.x in JAX.",
@@ -35,13 +37,14 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     notices = logging.getLogger("glmjax")
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("glmjax: %(message)s"))
+    handler.setFormatter(PrintableFormatter("glmjax: %(message)s"))
     notices.handlers, notices.propagate = [handler], False
     notices.setLevel(logging.INFO)
     try:
-        app(prog_name="glmjax")
+        with contextlib.redirect_stdout(PrintableStream(sys.stdout)):
+            app(prog_name="glmjax")
     except (InputError, PermissionError) as error:
-        print(f"glmjax: error: {error}", file=sys.stderr)
+        print(printable(f"glmjax: error: {error}"), file=sys.stderr)
         sys.exit(2)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
