@@ -38,6 +38,9 @@ def read_quantization(fields: Fields) -> Quantization:
 def _quark(section: Fields) -> Quantization:
     if "rot" in str([step.get("name") for step in section.values.get("algo_config") or [] if isinstance(step, dict)]):
         raise section.error("algo_config", "rotates activations, which glmjax does not do")
+    _refuse_quantizing(section, {"kv_cache_quant_config": "the KV cache", "softmax_quant_spec": "attention's softmax"})
+    if "export" in section:
+        section.section("export").refuse_other_than({"weight_format": "real_quantized", "kv_cache_group": []})
     entries = [section.section("global_quant_config")]
     for name in ("layer_quant_config", "layer_type_quant_config"):
         entries += (
@@ -49,9 +52,17 @@ def _quark(section: Fields) -> Quantization:
     return Quantization("_scale", fp4_activations == {True})
 
 
+def _refuse_quantizing(section: Fields, what_of: dict[str, str]) -> None:
+    for name, what in what_of.items():
+        if section.values.get(name):
+            raise section.error(name, f"quantises {what} as Quark does, which glmjax does not do")
+
+
 def _check_entry(entry: Fields) -> str | None:
     """Returns the weights' type."""
+    _refuse_quantizing(entry, {"output_tensors": "a module's output", "bias": "a bias"})
     if "weight" not in entry:
+        _refuse_quantizing(entry, {"input_tensors": "the input of a module whose weights are not quantised"})
         return None
     if isinstance(entry.values["weight"], list):
         raise entry.error("weight", f"has two levels of scales, and NVFP4 is not supported: {SUPPORTED}")
