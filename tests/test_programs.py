@@ -141,12 +141,15 @@ def kernel_of(equation):
 
 
 def readers(body, value):
-    """What reads a value, or a view of the whole of it."""
+    """What reads a value, or a view of the whole of it, perhaps with its decoding rows overwritten."""
     assert value not in [each for each in body.outvars if isinstance(each, Var)]
     for equation in body.eqns:
         if any(each is value for each in equation.invars):
             result = equation.outvars[0]
-            if kernel_of(equation) in ("squeeze", "reshape", "slice") and result.aval.size == value.aval.size:
+            if (
+                kernel_of(equation) in ("squeeze", "reshape", "slice", "scatter")
+                and result.aval.size == value.aval.size
+            ):
                 yield from readers(body, result)
             else:
                 yield kernel_of(equation)
@@ -160,7 +163,7 @@ def test_ptpc_quantises_once_for_one_packed_product_whose_results_are_read_in_pl
         names = [kernel_of(equation) for equation in body.eqns]
         assert "quantize_kernel" not in names
         products = [equation for equation in body.eqns if kernel_of(equation) == "linear_kernel"]
-        packed = [each for each in products if [value.aval.shape[2] for value in each.outvars][:3] == [1024] * 3]
+        packed = [each for each in products if [v.aval.shape[1:] for v in each.outvars][:3] == [(8192, 1024)] * 3]
         assert len(packed) == names.count("kda_factor_kernel")
         for product in packed:
             kda_layers += 1

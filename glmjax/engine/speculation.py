@@ -54,7 +54,7 @@ def draft_tokens(
         shares_index = model.config.index_share_for_mtp_iteration
         past = lengths - 1 + (0 if shares_index else ahead)
         counts = jnp.minimum(following.counts, 1)
-        batch = replace(following, token_ids=token_ids, counts=counts, past=past, per_sequence=1)
+        batch = replace(following, token_ids=token_ids, counts=counts, past=past, per_sequence=1, decoding_rows=None)
         hidden, cache, _ = model.draft(batch, hidden, cache, Reused(selected, ahead) if shares_index else None)
         token_ids = guess_rows(model.logits(hidden), sampler, lengths + 1 + ahead)
         return (token_ids, hidden, cache), token_ids

@@ -136,6 +136,8 @@ def step(
     state_slots = plan.slot % (len(page_table) // model.ranks)
     batch = Batch(token_ids, plan.new_tokens, past, page_table[plan.slot], per_sequence, state_slots, model.ranks)
     batch = batch.with_tokens(_place(token_ids, batch.starts, pending, decoding))
+    if per_sequence is None:
+        batch = batch.with_decoding(decoding, 1 + drafts)
     hidden, cache = model(batch, cache)
 
     # A decoding sequence is sampled after its last token and after each draft; a prompt chunk, after its last token.

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
 from glmjax.model.axes import Axis, Layout
 from glmjax.model.config import ModelConfig
@@ -18,6 +19,7 @@ from pallas_kernels.paging import Rows
 from pallas_kernels.rope import Rotary
 from pallas_kernels.stacks import Layer
 
+T = TypeVar("T")
 # Called while tracing, with what an array is, the layer's number and the array. For tests and benchmarks.
 Observer = Callable[[str, Int32[Array, ""], Array], None]
 
@@ -38,6 +40,7 @@ class Batch:
     per_sequence: int | None = field(default=None, metadata={"static": True})
     state_slots: Int32[Array, " sequences"] | None = None  # by default, each sequence's place on its rank
     ranks: int = field(default=1, metadata={"static": True})
+    decoding_rows: Int32[Array, " rows"] | None = None  # beside prompts, by rank; those past the rank's end are unused
 
     @property
     def rows_per_rank(self) -> int:
@@ -56,6 +59,11 @@ class Batch:
 
     def with_tokens(self, token_ids: Int32[Array, " tokens"]) -> "Batch":
         return replace(self, token_ids=token_ids)
+
+    def with_decoding(self, decoding: Bool[Array, " sequences"], run: int) -> "Batch":
+        """Says which sequences decode, with `run` rows each, in a step that may hold prompts too."""
+        rows = self.starts[:, None] % self.rows_per_rank + jnp.arange(run)
+        return replace(self, decoding_rows=jnp.where(decoding[:, None], rows, self.rows_per_rank).reshape(-1))
 
     def rows(self) -> Rows:
         row, starts = jnp.arange(self.token_ids.size), self.starts
@@ -80,6 +88,7 @@ class Step:
     rotary: Rotary | None
     partition: Partition | None
     dense: DensePlan | None
+    decoding_rows: Int32[Array, " rows"] | None
     observer: Observer | None = None
 
     @classmethod
@@ -98,7 +107,9 @@ class Step:
         parts = partition(runtime.backend, rows, spans, recurrent) if recurrent else None
         heads = config.num_attention_heads // runtime.layout.ways("heads")
         dense = plan_dense(runtime.backend, rows, spans, heads, config.index_kpool)
-        return cls(runtime, rows, spans, rows.slots(positions[:, None])[:, 0], rotary, parts, dense)
+        return cls(
+            runtime, rows, spans, rows.slots(positions[:, None])[:, 0], rotary, parts, dense, batch.decoding_rows
+        )
 
     @property
     def backend(self) -> Backend:
@@ -108,12 +119,23 @@ class Step:
     def layout(self) -> Layout:
         return self.runtime.layout
 
+    @property
+    def has_prompts(self) -> bool:
+        return self.rows.per_sequence is None
+
     def all_reduce(self, partial: Float[Array, "tokens hidden"], axis: Axis) -> Float[Array, "tokens hidden"]:
         """Sums a block's output over the devices that split `axis` and hold the same tokens."""
         peers, quick = self.layout.peers(axis, without="sequences"), self.layout.quick
-        if quick and peers.count > 1 and partial.size * partial.dtype.itemsize >= quick.min_bytes:
-            return peers.quick_sum(self.backend, partial, quick.bits)
+        if quick and peers.count > 1 and self.has_prompts and partial.size * partial.dtype.itemsize >= quick.min_bytes:
+            total = peers.quick_sum(self.backend, partial, quick.bits)
+            return self.sparing_decoding(total, lambda rows: peers.sum(partial[rows]))
         return peers.sum(partial)
+
+    def sparing_decoding(self, lossy: T, redo: Callable[[Int32[Array, " rows"]], T]) -> T:
+        """Lossy short cuts are for prompts. `redo` works out again, with no loss, the rows that decode."""
+        if (rows := self.decoding_rows) is None:
+            return lossy
+        return cast(T, jax.tree.map(lambda every, own: every.at[rows].set(own, mode="drop"), lossy, redo(rows)))
 
     def observe(self, name: str, layer: Layer, value: Array) -> None:
         if self.observer is not None:

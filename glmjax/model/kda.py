@@ -1,7 +1,11 @@
 """Kimi Delta Attention: in place of a cache that grows, each head has one matrix, which decays and is corrected."""
 
+from dataclasses import replace
+from typing import NamedTuple
+
 import numpy as np
 from flax import nnx
+from jaxtyping import Array, Float
 
 from glmjax.model.batch import Step
 from glmjax.model.config import ModelConfig
@@ -55,13 +59,9 @@ class DeltaAttention(nnx.Module):
     def __call__(self, step: Step, at: Parts[Layer], residual: Residual, state: KDAState) -> tuple[Residual, KDAState]:
         backend, layer, ptpc = step.backend, at.mixer, step.runtime.ptpc
 
-        def weight(name: str, window: range) -> Matrix:
-            use_copy = step.rows.per_sequence is None and len(step.rows.lengths) in window
-            return (self.copies[name] if use_copy else getattr(self, name)).at(layer)
-
-        from_hidden = [*(weight(name, ptpc.inputs) for name in _INPUT_PROJECTIONS), self.b_proj.at(layer)]
-        x, residual = self.input(backend, layer, residual, Forms.read_by(backend, from_hidden))
-        queries, keys, values, forget, gate, beta = linear(backend, x, from_hidden)
+        from_hidden = self._projections(step, layer, [*_INPUT_PROJECTIONS, "b_proj"], ptpc.inputs)
+        x, residual = self.input(backend, layer, residual, from_hidden.forms)
+        queries, keys, values, forget, gate, beta = from_hidden(x)
         widening = [self.f_b_proj.at(layer), self.g_b_proj.at(layer)]
         forget, gate = linear(backend, [Activations(forget), Activations(gate)], widening)
 
@@ -70,7 +70,36 @@ class DeltaAttention(nnx.Module):
         inputs = KDAInputs(queries, keys, values, forget, beta)
         outputs, state = kda(backend, inputs, weights, step.rows, step.spans, step.partition, state, at.mixer_cache)
 
-        o_proj = weight("o_proj", ptpc.output)
-        gated = gated_norm(backend, outputs, gate, self.o_norm.at(layer), self.eps, Forms.read_by(backend, [o_proj]))
-        (output,) = linear(backend, gated, [o_proj])
+        o_proj = self._projections(step, layer, ["o_proj"], ptpc.output)
+        (output,) = o_proj(gated_norm(backend, outputs, gate, self.o_norm.at(layer), self.eps, o_proj.forms))
         return residual.add(step.all_reduce(output, "heads")), state
+
+    def _projections(self, step: Step, layer: Layer, names: list[str], window: range) -> "_Projections":
+        originals = [getattr(self, name).at(layer) for name in names]
+        if not step.has_prompts or len(step.rows.lengths) not in window:
+            return _Projections(step, originals)
+        copies = [
+            self.copies[name].at(layer) if name in self.copies else getattr(self, name).at(layer) for name in names
+        ]
+        return _Projections(step, copies, None if step.decoding_rows is None else originals)
+
+
+class _Projections(NamedTuple):
+    """Those of one input."""
+
+    step: Step
+    weights: list[Matrix]
+    for_decoding: list[Matrix] | None = None  # where the others are PTPC's copies
+
+    @property
+    def forms(self) -> Forms:
+        forms = Forms.read_by(self.step.backend, self.weights)
+        return replace(forms, wide=True) if self.for_decoding else forms
+
+    def __call__(self, x: Activations) -> list[Float[Array, "tokens outputs"]]:
+        backend, wide, originals = self.step.backend, x.wide, self.for_decoding
+        outputs = linear(backend, x, self.weights)
+        if originals is None:
+            return outputs
+        assert wide is not None
+        return self.step.sparing_decoding(outputs, lambda rows: linear(backend, Activations(wide[rows]), originals))
