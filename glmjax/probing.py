@@ -22,6 +22,16 @@ def say(finding: Any) -> None:
     print(f"\n{_MARK}{json.dumps(finding)}", flush=True)
 
 
+def end_with_parent() -> None:
+    """In a probe: one that hangs must not keep the GPUs once whoever started it is killed, which closes its input."""
+
+    def wait() -> None:
+        os.read(sys.stdin.fileno(), 1)
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
+
+
 def run(
     probe: str, arguments: Mapping[str, Any], hear: Callable[[Any], None], seconds: float, **variables: str
 ) -> str | None:
@@ -31,7 +41,7 @@ def run(
     with (
         tempfile.TemporaryFile("w+", errors="replace") as errors,
         subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, errors="replace"
+            command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=errors, errors="replace"
         ) as child,
     ):
         deadline, limit = time.monotonic() + seconds, threading.Timer(seconds, child.kill)

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import socket
+import subprocess
 import sys
 from dataclasses import replace
 
@@ -144,6 +145,11 @@ def test_a_probe_that_hangs_is_ended(probes_as):
     assert probing.run("decode", {"command_buffers": True}, print, 0.1) == "did not end in 0.1 s"
 
 
+def test_a_probe_ends_when_whoever_started_it_is_gone():
+    hanging = "import signal; from glmjax import probing; probing.end_with_parent(); signal.pause()"
+    assert subprocess.run([sys.executable, "-c", hanging], input=b"", timeout=300).returncode == 1
+
+
 def test_each_group_of_a_sharding_is_probed():
     pairs = Sharding("", {"dp": 2, "tp": 2}, {"sequences": ("dp",), "heads": ("tp",), "experts": ("tp", "dp")})
     everyone, *others = machine.device_groups(pairs, 4)
@@ -193,6 +199,7 @@ def test_a_report_goes_on_past_failures_and_names_nobody(probes_as, monkeypatch,
 def test_a_report_hides_whose_model_it_is():
     options = replace(EngineOptions(), model="grace/glm-tuned")
     assert report.anonymous("grace/glm-tuned, /opt/rocm/lib/x.so", options) == "glm-tuned, /opt/rocm/lib/x.so"
+    assert report.anonymous("0.12.0.1 at 10.0.0.7.", replace(options, model=".")) == "0.12.0.1 at <address>."
 
 
 def test_a_report_says_why_nothing_could_run_and_replaces_only_a_report(tmp_path):

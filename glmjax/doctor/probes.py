@@ -51,6 +51,7 @@ PROBES: dict[str, Callable[..., None]] = {
 
 
 def main(probe: str, arguments: dict[str, Any]) -> None:
+    probing.end_with_parent()
     command_buffers.forced = arguments.pop("command_buffers")
     flags = os.environ.get("XLA_FLAGS", "").split()  # the user's own setting must not hide a failure
     os.environ["XLA_FLAGS"] = " ".join(each for each in flags if not each.startswith(f"--{command_buffers.FLAG}="))

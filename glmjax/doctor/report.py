@@ -25,6 +25,7 @@ _KFD_LINKS = {"2": "PCIe", "11": "xGMI"}
 _SYSTEM_FILES = {"rocm": "/opt/rocm/.info/version", "numa_balancing": "/proc/sys/kernel/numa_balancing"}
 _SETTINGS = re.compile(r"(XLA|JAX|TRITON|NCCL|RCCL|HIP|HSA|ROCR|ROCM|GPU|AMD|CUDA)_\w+|LD_LIBRARY_PATH")
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|AUTH", re.IGNORECASE)
+_ADDRESS = re.compile(r"(?<![\w.])[1-9]\d{0,2}(\.\d{1,3}){3}(?![\w-]|\.\d)")  # unlike a version: 0.12.0.1, 5.15.167.4-1
 # The folders of an absolute path, unless they are the system's or a package's.
 _OWN_FOLDERS = re.compile(
     r"(?<![\w./-])/(?:[^\n\"':]*?/(?:site|dist)-packages/|(?!(?:opt/rocm|dev|sys|proc)\b)(?:[^\s/\"':,]+/)+)"
@@ -57,10 +58,11 @@ def anonymous(text: str, options: EngineOptions) -> str:
     """Other programs' last words may hold anything, so this goes by the text and not by where it came from."""
     secrets = [value for name, value in os.environ.items() if _SECRET.search(name) and len(value) >= 8]
     files = [os.fspath(each) for each in (options.model, options.sharding, options.tile_table) if each]
+    files = [each for each in files if Path(each).name]  # "." has none
     for private, public in [*((each, "<secret>") for each in secrets), *((each, Path(each).name) for each in files)]:
         text = text.replace(private, public)
     text = _OWN_FOLDERS.sub(".../", text.replace(f"{Path.home()}/", "/home/user/"))
-    text = re.sub(r"\b\d{1,3}(\.\d{1,3}){3}(?=[:<]\d)", "<address>", text)  # with a port, unlike a version
+    text = _ADDRESS.sub("<address>", text)
     names = {socket.gethostname(): "<host>", Path.home().name: "<user>", _login_name(): "<user>"}
     for name in sorted(filter(None, names), key=len, reverse=True):
         text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", names[name], text)
