@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import json
+import logging
 import os
 import re
 from collections.abc import Iterator
@@ -11,7 +12,15 @@ from typing import Any
 
 from glmjax.errors import InputError
 
+_log = logging.getLogger(__name__)
+# Unicode, and the code pages that Windows saves in. With every encoding allowed, `£5` passes for a DOS file.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "gb18030", "big5hkscs"]
+_ENCODINGS += [f"cp{page}" for page in (874, 932, 949, *range(1250, 1259))]
+_ASCII_RUN = re.compile(rb"[\x01-\x7f]{24,}")
+_SAMPLE_BYTES = 2000  # few, so that damage further on spoils its own line alone
 _DAMAGE = re.compile("[\ud800-\udfff]")
+_MARK_DAMAGE = "glmjax.mark"
+codecs.register_error(_MARK_DAMAGE, lambda error: ("\udc00", error.end))
 MAX_NESTING = 64
 NOT_UNICODE = "the text is neither UTF-8 nor UTF-16: save the file as UTF-8"
 
@@ -36,30 +45,48 @@ def read_bytes(path: Path) -> bytes:
     return content
 
 
-def decode(content: bytes) -> str:
-    """What cannot be decoded stays in the text, where `is_damaged` finds it."""
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif content[:2].count(0) == 1:  # UTF-16 without its mark, of a file that starts with a Latin character
-        encoding = "utf-16-le" if content[0] else "utf-16-be"
-    else:
-        return content.decode("utf-8-sig", "surrogateescape")
-    whole, torn = divmod(len(content), 2)
-    return content[: 2 * whole].decode(encoding, "surrogatepass") + "\udc00" * torn
+def decode(path: Path, content: bytes) -> str:
+    """A file as people save it. What cannot be decoded stays in the text, where `is_damaged` finds it."""
+    import chardet  # slow to import, and a checkpoint does without it
+
+    # Long runs of ASCII would drown the few bytes that tell. An even number is cut from each, for UTF-16's sake.
+    sample = _ASCII_RUN.sub(lambda run: run[0][: 10 + len(run[0]) % 2] + run[0][-10:], content, _SAMPLE_BYTES)
+    found = chardet.detect(sample, max_bytes=_SAMPLE_BYTES, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = found["encoding"] or "utf-8"  # control characters make it answer None
+    text = content.decode(encoding, _MARK_DAMAGE)
+    if encoding not in ("utf-8", "utf-8-sig", "utf-16") and not text.isascii():
+        line = _damaged_line(content.replace(b"\0", b"\xff").decode("utf-8", _MARK_DAMAGE))
+        words = re.findall(r"\w{0,8}[^\0-\x7f]\w{0,8}", sample[:_SAMPLE_BYTES].decode(encoding, _MARK_DAMAGE))
+        _log.warning(
+            "%s, line %d is not UTF-8 text, so the whole file is read as %s: if %r is wrong, save the file as UTF-8",
+            *(path, line, encoding, " ".join(words[:6])),
+        )
+    return text
 
 
 def is_damaged(text: str) -> bool:
     return not text.isascii() and bool(_DAMAGE.search(text))
 
 
+def _damaged_line(text: str) -> int:
+    return 1 + _DAMAGE.split(text, 1)[0].count("\n")
+
+
 def refuse_damage(path: Path, text: str) -> None:
     if is_damaged(text):
-        line = 1 + _DAMAGE.split(text, 1)[0].count("\n")
-        raise InputError(f"{path}, line {line}: {NOT_UNICODE}")
+        raise InputError(f"{path}, line {_damaged_line(text)}: {NOT_UNICODE}")
+
+
+def read_saved_text(path: Path) -> str:
+    """A file that a person saved, in any usual encoding."""
+    refuse_damage(path, text := decode(path, read_bytes(path)))
+    return text
 
 
 def read_text(path: Path) -> str:
-    refuse_damage(path, text := decode(read_bytes(path)))
+    """A file that a program wrote, such as a checkpoint's. It is Unicode, and no code page is guessed."""
+    content = read_bytes(path)
+    refuse_damage(path, text := content.decode(json.detect_encoding(content), _MARK_DAMAGE))
     return text
 
 

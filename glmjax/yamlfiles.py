@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from glmjax.errors import InputError
-from glmjax.textfiles import read_text
+from glmjax.textfiles import read_saved_text
 
 
 class _Loader(yaml.SafeLoader):
@@ -24,7 +24,7 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> Any:
-    text = read_text(path)
+    text = read_saved_text(path).replace("\N{NO-BREAK SPACE}", " ")  # as copied from a web page
     try:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:

@@ -51,9 +51,10 @@ def test_windows_score_each_token_once(tmp_path):
     assert max(map(len, windows)) == 16
 
 
-def test_blank_texts_are_skipped(tmp_path):
+def test_blank_texts_are_skipped(tmp_path, caplog):
     (tmp_path / "t.jsonl").write_text('{"text": " "}\n{"text": " a\\n"}\n')
     assert datasets.texts(tmp_path / "t.jsonl") == [Item(1, " a\n")]
+    assert "1 of 2 records hold no text" in caplog.text
 
 
 def test_gsm8k_comes_from_the_hub(tmp_path, monkeypatch):
@@ -81,6 +82,24 @@ def test_an_unreachable_hub_points_to_data(monkeypatch):
 def test_answers_may_be_json_numbers(tmp_path):
     (tmp_path / "q.json").write_text('[{"question": "a", "answer": 0, "id": "x"}, {"question": "b", "answer": 1e-7}]')
     assert datasets.custom(tmp_path / "q.json") == [Item("x", "a", "0"), Item(1, "b", "0.0000001")]
+
+
+@pytest.mark.parametrize(
+    ("separator", "answers", "expected"),
+    [
+        (";", ["7", "1.234", "0,125", "1,125", "12,5 %", "1.234,5"], ["7", *[None] * 5]),
+        (";", ["7", "1,125", "0.125", "1.2340"], ["7", "1,125", "0.125", "1.2340"]),
+        (";", ["7", "1,125", "1.234"], ["7", None, None]),
+        ("\t", ["7", "1,125", "1.234", "1,234,567"], ["7", "1,125", "1.234", "1,234,567"]),
+        ("\t", ["7", "1,125", "-0,125"], ["7", None, None]),
+        (",", ["1E+11", "-2.5E-03", "1e-07", "1.23457E+11"], ["100000000000", "-0.0025", "0.0000001", None]),
+        (",", ["2e-1", "3E8"], ["2e-1", "3E8"]),
+    ],
+)
+def test_a_tables_numbers_are_settled_or_reported(tmp_path, separator, answers, expected):
+    rows = [("question", "answer"), *(("a", answer) for answer in answers)]
+    (tmp_path / "q.csv").write_text("\n".join(map(separator.join, rows)))
+    assert [None if item.error else item.expected for item in datasets.custom(tmp_path / "q.csv")] == expected
 
 
 @pytest.mark.parametrize(
