@@ -55,7 +55,10 @@ def decode(path: Path, content: bytes) -> str:
     encoding = found["encoding"] or "utf-8"  # control characters make it answer None
     text = content.decode(encoding, _MARK_DAMAGE)
     if encoding not in ("utf-8", "utf-8-sig", "utf-16") and not text.isascii():
-        line = _damaged_line(content.replace(b"\0", b"\xff").decode("utf-8", _MARK_DAMAGE))
+        as_utf8 = content.replace(b"\0", b"\xff").decode("utf-8", _MARK_DAMAGE)
+        line, not_ascii = _damaged_line(as_utf8), len(as_utf8) - len(as_utf8.encode("ascii", "ignore"))
+        if 3 * as_utf8.count("\udc00") <= not_ascii:  # UTF-8 with a damaged line: a code page would garble the rest
+            return content.decode("utf-8-sig", _MARK_DAMAGE)
         words = re.findall(r"\w{0,8}[^\0-\x7f]\w{0,8}", sample[:_SAMPLE_BYTES].decode(encoding, _MARK_DAMAGE))
         _log.warning(
             "%s, line %d is not UTF-8 text, so the whole file is read as %s: if %r is wrong, save the file as UTF-8",

@@ -88,15 +88,15 @@ def test_utf8_is_never_misread(caplog, filler, pieces):
 
 
 @pytest.mark.parametrize("prompt", ["Größer als zwölf?", "中国的首都是哪里"])
-def test_a_damaged_byte_spoils_its_line_or_is_named(tmp_path, caplog, prompt):
+def test_a_damaged_byte_spoils_its_own_line_alone(tmp_path, caplog, prompt):
     path, line = tmp_path / "a.csv", f"{prompt}\n".encode()
     path.write_bytes(b"prompt\n" + line * 200 + b"caf\xe9\n" + line)
     *before, damaged, after = read_records(path)
     assert [record.fields for record in (*before, after)] == [{"prompt": prompt}] * 201
     assert damaged.where.endswith("line 202") and "neither UTF-8 nor UTF-16" in damaged.error
     path.write_bytes(b"prompt\ncaf\xe9\n" + line * 200)
-    read_records(path)
-    assert "a.csv, line 2 is not UTF-8 text, so the whole file is read as" in caplog.text
+    damaged, *after = read_records(path)
+    assert damaged.error and [record.fields for record in after] == [{"prompt": prompt}] * 200 and not caplog.text
 
 
 def test_no_code_page_is_guessed_for_a_checkpoint(tmp_path):
