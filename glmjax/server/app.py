@@ -46,7 +46,9 @@ async def _failure_response(request: Request, error: Exception) -> Response:
         case HTTPException():
             failure = ApiError(error.status_code, f"{request.method} {request.url.path}: {error.detail}")
         case ClientDisconnect():
-            failure = ApiError(400, "the request body ended early")
+            failure = ApiError(400, "the client has hung up")
         case _:
             failure = ApiError(500, "the server failed on this request; its log has the cause")
+    if failure.status != 500:
+        error.__traceback__ = None  # its frames hold the whole request, in a cycle that would outlive the answer
     return json_response(failure.body, failure.status, getattr(error, "headers", _HEADERS.get(failure.status)))

@@ -1,25 +1,47 @@
 """`/v1/completions`: continues raw text or token ids."""
 
+import contextlib
+from collections.abc import Callable
+
 from glmjax.chat import Prompter, Tokenizer
 from glmjax.engine.completion import Delta
-from glmjax.server.errors import ApiError
+from glmjax.errors import located
+from glmjax.params import SamplingParams
 from glmjax.server.fields import CompletionFields
+from glmjax.server.limits import MAX_ECHOED, MAX_TOKENS, check_count, check_sequences
 from glmjax.server.logprobs import TextLogprobs
 from glmjax.server.task import Task
 from glmjax.server.wire import Json
 
 
-def completion_task(fields: CompletionFields, prompter: Prompter, max_model_len: int, max_prompts: int) -> Task:
+def completion_task(
+    fields: CompletionFields,
+    prompter: Prompter,
+    max_model_len: int,
+    max_sequences: int,
+    check: Callable[[list[int], SamplingParams], None],
+) -> Task:
+    """`check` sees each prompt before the next is tokenised."""
     params = fields.sampling_params(
         max_tokens=fields.max_tokens, logprobs=fields.logprobs, prompt_logprobs=fields.logprobs if fields.echo else None
     )
     is_batch = isinstance(fields.prompt, list) and fields.prompt and isinstance(fields.prompt[0], str | list)
-    prompts = fields.prompt if is_batch else [fields.prompt]
-    if len(prompts) > max_prompts:
-        raise ApiError(400, f"prompt holds {len(prompts)} prompts; the limit is {max_prompts}", "prompt")
+    given = fields.prompt if is_batch else [fields.prompt]
+    check_count("prompt", len(given), "prompts", max_sequences)
+    check_sequences(len(given) * params.n, max_sequences)
+    prompts, tokens, most = [], 0, max(MAX_TOKENS, max_model_len)
+    for number, prompt in enumerate(given):
+        with located(f"prompt {number}") if len(given) > 1 else contextlib.nullcontext():
+            prompts.append(prompter.encode(prompt, max_model_len))
+            check(prompts[-1], params)
+        tokens += len(prompts[-1])
+        check_count("prompt", tokens, f"tokens in its first {number + 1} prompts", most)
+    if fields.echo:
+        echoed = tokens * params.n * (1 + (params.logprobs or 0))
+        check_count("echo", echoed, "entries (the prompts' tokens, times n, times 1 + logprobs)", MAX_ECHOED)
     return Task(
         fields=fields,
-        prompts=[prompter.encode(prompt, max_model_len) for prompt in prompts],
+        prompts=prompts,
         params=params,
         id_prefix="cmpl",
         object_name="text_completion",

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import itertools
 import logging
 import queue
 import threading
@@ -11,9 +12,10 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from glmjax.engine.completion import Completion, Delta
-from glmjax.engine.engine import Engine
+from glmjax.engine.engine import Engine, Prepared
 from glmjax.params import SamplingParams
-from glmjax.server.errors import ApiError, not_finite
+from glmjax.server.errors import ApiError, not_finite, shutting_down
+from glmjax.server.limits import MAX_HELD_TOKENS, MAX_SEQUENCES
 from glmjax.server.metrics import Metrics
 
 _log = logging.getLogger(__name__)
@@ -25,8 +27,8 @@ Result = tuple[int, Delta]  # with the index of its choice
 class Job:
     """One HTTP request's sequences: `n` for each prompt."""
 
-    prompts: list[list[int]]
-    params: SamplingParams
+    choices: list[Prepared]
+    prompt_tokens: int  # each prompt counts once
     arrival: float  # by `time.monotonic`
     every_step: bool  # or only each sequence's last delta
     results: asyncio.Queue[Result | ApiError] = field(default_factory=asyncio.Queue)
@@ -34,7 +36,7 @@ class Job:
 
     @property
     def size(self) -> int:
-        return len(self.prompts) * self.params.n
+        return len(self.choices)
 
     async def __aiter__(self) -> AsyncIterator[Result]:
         unfinished = self.size
@@ -61,33 +63,40 @@ class Driver:
     def __init__(self, metrics: Metrics, capacity: int) -> None:
         self.metrics = metrics
         self.capacity = capacity  # in sequences, running and waiting together
+        self.max_sequences = min(capacity, MAX_SEQUENCES)  # of one job
+        self._numbers = itertools.count(1)
         self._commands: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._choices: dict[Completion, _Choice] = {}
-        self._draining = False
-        self._lock = threading.Lock()  # over the next three, so that no job slips in after the door has closed
+        self._lock = threading.Lock()  # over the rest, so that no job slips in after the door has closed
         self._refusal: str | None = "the model is still loading"
+        self._draining = False
         self._jobs: set[Job] = set()
-        self._unfinished = 0
+        self._unfinished = self._held_tokens = 0
 
     def check_health(self) -> None:
         if refusal := self._refusal:
             raise ApiError(503, refusal)
 
-    def check_room(self, sequences: int) -> None:
+    def check_room(self, sequences: int, prompt_tokens: int = 0) -> None:
         self.check_health()
-        if sequences > self.capacity:
-            raise ApiError(400, f"the prompts times n are {sequences} sequences; the limit is {self.capacity}", "n")
         if self._unfinished + sequences > self.capacity:
             raise ApiError(429, "the queue is full (--max-num-queued-seqs); try again later")
+        if self._held_tokens + prompt_tokens > MAX_HELD_TOKENS:
+            raise ApiError(429, f"the open requests' prompts are over {MAX_HELD_TOKENS} tokens; try again later")
+
+    def prepare(self, prompt: list[int], params: SamplingParams) -> list[Prepared]:
+        self.check_health()
+        return self._engine.prepare(prompt, params)
 
     @contextlib.contextmanager
     def running(self, job: Job) -> Iterator[None]:
         """Whatever is unfinished when the block ends is cancelled."""
         with self._lock:
-            self.check_room(job.size)
+            self.check_room(job.size, job.prompt_tokens)
             self._loop = asyncio.get_running_loop()
             self._jobs.add(job)
             self._unfinished += job.size
+            self._held_tokens += job.prompt_tokens
             self._commands.put(functools.partial(self._submit, job))
         try:
             yield
@@ -95,19 +104,26 @@ class Driver:
             self._commands.put(functools.partial(self._cancel, job))
 
     def drain(self) -> None:
-        """Refuses new jobs, and lets `run` return after the others. A signal handler may call it."""
-        self._commands.put(self._begin_draining)
+        """Refuses new jobs from now on, and lets `run` return after the others."""
+        with self._lock:
+            if self._draining:
+                return
+            self._refusal, self._draining = str(shutting_down()), True
+        _log.info("shutting down after %d more sequences; a second signal ends them now", self._unfinished)
+        self._commands.put(lambda: None)  # wakes an idle engine
 
     def open(self, engine: Engine) -> None:
         self._engine = engine
         self.metrics.watch(engine)
-        self._refusal = None
+        with self._lock:
+            if not self._draining:
+                self._refusal = None
 
     def run(self) -> bool:
-        """Returns once drained: False if the engine has failed."""
+        """Returns True once drained, and False as soon as the engine has failed."""
         engine = self._engine
         try:
-            while self._unfinished or not self._draining:
+            while not self._draining or self._unfinished:  # in this order, since no job is added while draining
                 if not engine.busy:
                     self._commands.get()()
                 for _ in range(self._commands.qsize()):
@@ -117,13 +133,11 @@ class Driver:
         except Exception:
             _log.exception("the engine has failed")
             self._fail_jobs()
-            while not self._draining:
-                self._draining = self._commands.get() == self._begin_draining
             return False
         return True
 
     def _submit(self, job: Job) -> None:
-        job.completions = [each for prompt in job.prompts for each in self._engine.submit(prompt, job.params)]
+        job.completions = self._engine.enqueue(job.choices, next(self._numbers))
         self._choices.update((each, _Choice(job, index)) for index, each in enumerate(job.completions))
 
     def _cancel(self, job: Job) -> None:
@@ -133,11 +147,7 @@ class Driver:
                 self._retire(completion, "abort")
         with self._lock:
             self._jobs.remove(job)
-
-    def _begin_draining(self) -> None:
-        with self._lock:
-            self._refusal, self._draining = "the server is shutting down", True
-        _log.info("shutting down after %d more sequences; a second signal ends them now", self._unfinished)
+            self._held_tokens -= job.prompt_tokens
 
     def _pass_on(self, deltas: list[Delta]) -> None:
         now, results = time.monotonic(), []
@@ -163,7 +173,7 @@ class Driver:
 
     def _fail_jobs(self) -> None:
         with self._lock:
-            self._refusal = "the engine has failed; the server's log has the cause"
+            self._refusal, self._draining = "the engine has failed; the server's log has the cause", True
         self.metrics.ended["error"].inc(self._unfinished)
         self._deliver([(job, ApiError(500, self._refusal)) for job in self._jobs])
 

@@ -6,8 +6,10 @@ from typing import Annotated, Any, Self
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from glmjax.params import MAX_TOP_LOGPROBS, SamplingParams
+from glmjax.server import limits
 from glmjax.server.errors import ApiError
-from glmjax.server.options import MAX_STOP_CHARACTERS
+from glmjax.server.jsonsize import measure
+from glmjax.server.limits import MAX_STOP_CHARACTERS, check_count
 from glmjax.server.wire import Json
 
 NEUTRAL_VALUES: dict[str, list[Any]] = {
@@ -52,6 +54,7 @@ class Fields(_Strict):
             if name not in cls.model_fields and value not in (neutral := NEUTRAL_VALUES.get(name, [])):
                 allowed = f", other than as {' or '.join(map(json.dumps, neutral))}" if neutral else ""
                 raise ApiError(400, f"{name} is not supported{allowed}", name)
+        _check_sizes(given)
         try:
             return cls.model_validate({name: value for name, value in given.items() if name in cls.model_fields})
         except ValidationError as error:
@@ -132,3 +135,30 @@ class TextFields(Fields):
 
 class TokenFields(Fields):
     tokens: list[Any]
+
+
+def _check_sizes(given: Json) -> None:
+    """Comes before any check of types, which would copy or walk what may be too large."""
+    for name, limit in (("messages", limits.MAX_MESSAGES), ("tools", limits.MAX_TOOLS), ("tokens", limits.MAX_TOKENS)):
+        check_count(name, len(_items(given, name)), name, limit)
+    for name in ("chat_template_kwargs", "reasoning_effort", "stream_options"):
+        if name in given:
+            characters = len(json.dumps(given[name], ensure_ascii=False))
+            check_count(name, characters, "characters of JSON", limits.MAX_OPTION_CHARACTERS)
+    messages = _items(given, "messages")
+    parts = sum(len(_items(message, "content")) for message in messages)
+    check_count("messages", parts, "content parts", limits.MAX_CONTENT_PARTS)
+    calls = [call for message in messages for call in _items(message, "tool_calls")]
+    check_count("messages", len(calls), "tool calls", limits.MAX_TOOL_CALLS)
+    room = most = limits.MAX_ARGUMENT_VALUES
+    for function in (call.get("function", call) for call in calls if isinstance(call, dict)):
+        if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
+            room -= measure(arguments, room).values
+        if room < 0:
+            raise ApiError(
+                400, f"messages has too many values in its calls' arguments; the limit is {most}", "messages"
+            )
+
+
+def _items(holder: object, name: str) -> list[Any]:
+    return items if isinstance(holder, dict) and isinstance(items := holder.get(name), list) else []

@@ -1,24 +1,26 @@
 """The server's life: answer 503 while the model loads, serve, drain."""
 
+import faulthandler
+import gc
 import logging
-import signal
 import socket
+import sys
 import threading
-
-import uvicorn
 
 from glmjax.engine.setup import Setup
 from glmjax.server.app import build_app
+from glmjax.server.connections import Connections, HttpServer
 from glmjax.server.driver import Driver
-from glmjax.server.listener import BACKLOG, url_of
+from glmjax.server.listener import url_of
 from glmjax.server.metrics import Metrics
 from glmjax.server.options import ServerOptions
 from glmjax.server.routes import Routes
+from glmjax.server.signals import on_stop_signal
 
 _log = logging.getLogger(__name__)
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 _SECONDS_TO_FLUSH = 30  # for slow clients to read finished replies
-_SECONDS_IDLE = 75  # longer than clients and proxies keep a connection, so they never reuse one as it closes
+_SECONDS_TO_EXIT = 10  # after that, once the engine has failed
+_SECONDS_A_TURN = 0.0005  # a step gives up the GIL many times, and each time waits this long for a busy worker thread
 
 
 class Server:
@@ -27,26 +29,30 @@ class Server:
     def __init__(self, setup: Setup, options: ServerOptions, listener: socket.socket) -> None:
         self._setup, self._options, self._listener = setup, options, listener
         self._driver = Driver(Metrics(options.served_model_name), setup.sizes.concurrency + options.max_num_queued_seqs)
-        app = build_app(Routes(setup, self._driver, options), options.api_key)
-        config = uvicorn.Config(
-            app, log_config=None, lifespan="off", ws="none", backlog=BACKLOG, timeout_keep_alive=_SECONDS_IDLE
-        )
-        self._http = uvicorn.Server(config)
+        connections = Connections()
+        app = build_app(Routes(setup, self._driver, options, connections), options.api_key)
+        self._http, self._http_failed = HttpServer(app, connections), False
 
     def run(self) -> bool:
-        """Returns once drained: False if the engine has failed."""
+        """Returns True once drained, and False as soon as the open requests have been told of a failure."""
+        owns_process = threading.current_thread() is threading.main_thread()
         http_thread = threading.Thread(target=self._serve_http, name="http", daemon=True)
         http_thread.start()
         try:
             engine = self._setup.start()
             engine.runner.warm_up()
-            if threading.current_thread() is threading.main_thread():
-                for number in _STOP_SIGNALS:
-                    signal.signal(number, self._on_signal)
+            if owns_process:
+                on_stop_signal(self.drain)
+                sys.setswitchinterval(_SECONDS_A_TURN)
+                gc.collect()
+                gc.freeze()  # a large request sets off full collections, which stop all threads
             self._driver.open(engine)
             access = "with an API key" if self._options.api_key else "without an API key"
             _log.info("serving %s at %s, %s", self._options.served_model_name, url_of(self._listener), access)
-            return self._driver.run()
+            drained = self._driver.run() and not self._http_failed
+            if owns_process and not drained:  # an ordinary exit waits for the device, which may never answer
+                faulthandler.dump_traceback_later(_SECONDS_TO_FLUSH + _SECONDS_TO_EXIT, exit=True)
+            return drained
         finally:
             self._http.should_exit = True
             http_thread.join(_SECONDS_TO_FLUSH)
@@ -58,9 +64,6 @@ class Server:
         try:
             self._http.run([self._listener])
         finally:
-            self.drain()
-
-    def _on_signal(self, *_: object) -> None:
-        for number in _STOP_SIGNALS:
-            signal.signal(number, signal.SIG_DFL)
-        self.drain()
+            if not self._http.should_exit:
+                self._http_failed = True
+                self.drain()

@@ -1,10 +1,8 @@
-"""The server's own options, and its fixed limits."""
+"""The server's own options."""
 
 from dataclasses import dataclass
 
 from glmjax.errors import InputError
-
-MAX_STOP_CHARACTERS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)

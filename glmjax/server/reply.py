@@ -1,17 +1,21 @@
 """Runs a task and sends its results, whole or as a stream, for as long as the client is there."""
 
 import asyncio
+import contextlib
+import functools
 import logging
 import secrets
 import time
 from collections import defaultdict
 
 from fastapi import Response
+from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from glmjax.engine.completion import Completion, Delta
 from glmjax.server.driver import Driver, Job
 from glmjax.server.errors import ApiError
+from glmjax.server.intake import checkpoints, while_connected
 from glmjax.server.task import ChoiceWriter, Task
 from glmjax.server.wire import Json, event, json_response
 
@@ -20,10 +24,9 @@ _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"ca
 
 
 class Reply(Response):
-    def __init__(self, task: Task, driver: Driver, model_name: str, arrival: float) -> None:
+    def __init__(self, task: Task, job: Job, driver: Driver, model_name: str) -> None:
         super().__init__()
-        self._task, self._driver = task, driver
-        self._job = Job(task.prompts, task.params, arrival, every_step=task.fields.stream)
+        self._task, self._job, self._driver = task, job, driver
         self._writers: dict[int, ChoiceWriter] = defaultdict(task.new_writer)
         self._head = {
             "id": f"{task.id_prefix}-{secrets.token_hex(16)}",
@@ -31,31 +34,27 @@ class Reply(Response):
             "created": int(time.time()),
             "model": model_name,
         }
-        self._prompt_tokens, self._cached_tokens, self._new_tokens = sum(map(len, task.prompts)), 0, 0
+        self._prompt_tokens, self._cached_tokens, self._new_tokens = job.prompt_tokens, 0, 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         fields = self._task.fields
-        with self._driver.running(self._job):
+        with self._driver.running(self._job), contextlib.suppress(ClientDisconnect):
             if fields.user:
                 _log.info("%s is for the user %r", self._head["id"], fields.user)
-            sending = asyncio.create_task(self._stream(send) if fields.stream else self._whole(scope, receive, send))
-            watching = asyncio.create_task(_disconnection(receive))
-            try:
-                await asyncio.wait([sending, watching], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                sending.cancel()
-                watching.cancel()
-        if sending.done():
-            sending.result()
+            await while_connected(self._stream(send) if fields.stream else self._whole(scope, receive, send), receive)
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         completions = {index: delta.completion async for index, delta in self._job}
 
         def write() -> Response:
-            choices = [self._choice(index, _as_one_delta(completions[index])) for index in sorted(completions)]
+            choices = []
+            for index in sorted(completions):
+                checkpoint()
+                choices.append(self._choice(index, _as_one_delta(completions[index])))
             return json_response(self._head | {"choices": choices, "usage": self._usage()})
 
-        response = await asyncio.to_thread(write)
+        with checkpoints() as checkpoint:
+            response = await asyncio.to_thread(write)
         await response(scope, receive, send)
 
     async def _stream(self, send: Send) -> None:
@@ -64,7 +63,8 @@ class Reply(Response):
         try:
             async for index, delta in self._job:
                 is_long = self._task.echoes and index not in self._writers
-                chunk = await asyncio.to_thread(self._chunk, index, delta) if is_long else self._chunk(index, delta)
+                write = functools.partial(self._chunk, index, delta, is_long)
+                chunk = await asyncio.to_thread(write) if is_long else write()
                 if not started:
                     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                     started = True
@@ -78,11 +78,11 @@ class Reply(Response):
             ending = event(error.body)
         await send({"type": "http.response.body", "body": f"{ending}data: [DONE]\n\n".encode()})
 
-    def _chunk(self, index: int, delta: Delta) -> str:
+    def _chunk(self, index: int, delta: Delta, is_long: bool) -> str:
         chunk = self._head | {"choices": [self._choice(index, delta)]}
         if self._task.fields.stream_options.continuous_usage_stats:
             chunk["usage"] = self._usage()
-        return event(chunk)
+        return event(chunk, is_long=is_long)
 
     def _choice(self, index: int, delta: Delta) -> Json:
         if index not in self._writers and delta.completion.index == 0:  # a prompt counts once, whatever `n` is
@@ -97,11 +97,6 @@ class Reply(Response):
             "total_tokens": self._prompt_tokens + self._new_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
-
-
-async def _disconnection(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
 
 
 def _as_one_delta(done: Completion) -> Delta:

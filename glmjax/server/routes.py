@@ -1,7 +1,5 @@
 """What each route does. Work that grows with the request runs in a worker thread, off the event loop."""
 
-import asyncio
-import contextlib
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,63 +8,68 @@ from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from glmjax.engine.setup import Setup
-from glmjax.errors import located
-from glmjax.params import check_token_ids
+from glmjax.params import SamplingParams, check_token_ids
 from glmjax.server.chat import chat_task
 from glmjax.server.completions import completion_task
+from glmjax.server.connections import Connections
 from glmjax.server.conversation import render
-from glmjax.server.driver import Driver
+from glmjax.server.driver import Driver, Job
 from glmjax.server.errors import ApiError
 from glmjax.server.fields import ChatFields, CompletionFields, ConversationFields, Fields, TextFields, TokenFields
+from glmjax.server.intake import Checkpoint, Intake
+from glmjax.server.limits import check_count, check_sequences, max_text_bytes
 from glmjax.server.options import ServerOptions
 from glmjax.server.reply import Reply
 from glmjax.server.task import Task
-from glmjax.server.wire import Json, json_response, parse_object, read_body
+from glmjax.server.wire import Json, json_response
 
 _Fields = TypeVar("_Fields", bound=Fields)
-_Value = TypeVar("_Value")
-# Tokenising takes about a hundred times the text's size in memory, and short prompts need threads too.
-_LARGE_BODY_BYTES, _LARGE_BODIES_AT_ONCE = 2**20, 2
 
 
 class Routes:
-    def __init__(self, setup: Setup, driver: Driver, options: ServerOptions) -> None:
+    def __init__(self, setup: Setup, driver: Driver, options: ServerOptions, connections: Connections) -> None:
         self._setup, self._prompter, self._driver, self._options = setup, setup.prompter, driver, options
         self._created, self._max_model_len = int(time.time()), setup.sizes.max_model_len
-        self._large_bodies = asyncio.Semaphore(_LARGE_BODIES_AT_ONCE)
+        self._intake = Intake(options.max_body_bytes, connections)
 
     async def chat_completions(self, request: Request) -> Response:
-        def plan(body: Json) -> Task:
+        def plan(body: Json, _: Checkpoint) -> Task:
             return chat_task(self._read(ChatFields, body), self._prompter, self._max_model_len)
 
         return await self._generate(request, plan)
 
     async def completions(self, request: Request) -> Response:
-        def plan(body: Json) -> Task:
-            return completion_task(
-                self._read(CompletionFields, body), self._prompter, self._max_model_len, self._driver.capacity
-            )
+        def plan(body: Json, checkpoint: Checkpoint) -> Task:
+            def check(prompt: list[int], params: SamplingParams) -> None:
+                checkpoint()
+                self._setup.check(prompt, params)
+
+            fields = self._read(CompletionFields, body)
+            return completion_task(fields, self._prompter, self._max_model_len, self._driver.max_sequences, check)
 
         return await self._generate(request, plan)
 
     async def tokenize(self, request: Request) -> Response:
-        def answer(body: Json) -> Response:
+        def answer(body: Json, checkpoint: Checkpoint) -> Response:
             if body.get("messages") is None:
-                text = self._read(TextFields, body).prompt
+                name, text = "prompt", self._read(TextFields, body).prompt
             else:
-                text = render(self._read(ConversationFields, body), self._prompter)
+                name, text = "messages", render(self._read(ConversationFields, body), self._prompter)
+            check_count(name, len(text.encode(errors="ignore")), "bytes of text", max_text_bytes(self._max_model_len))
+            checkpoint()
             tokens = self._prompter.encode(text)
+            checkpoint()
             return json_response({"count": len(tokens), "max_model_len": self._max_model_len, "tokens": tokens})
 
-        return await self._with_body(request, answer)
+        return await self._intake.run(request, answer)
 
     async def detokenize(self, request: Request) -> Response:
-        def answer(body: Json) -> Response:
+        def answer(body: Json, _: Checkpoint) -> Response:
             tokens, tokenizer = self._read(TokenFields, body).tokens, self._prompter.require_tokenizer()
             check_token_ids("tokens", tokens, tokenizer.size)
             return json_response({"prompt": tokenizer.spell(tokens)})
 
-        return await self._with_body(request, answer)
+        return await self._intake.run(request, answer)
 
     async def models(self) -> Response:
         model = {
@@ -85,25 +88,27 @@ class Routes:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._driver.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _generate(self, request: Request, plan: Callable[[Json], Task]) -> Response:
-        def checked(body: Json) -> Task:
-            task = plan(body)
-            for number, prompt in enumerate(task.prompts):
-                with located(f"prompt {number}") if len(task.prompts) > 1 else contextlib.nullcontext():
-                    self._setup.check(prompt, task.params)
-            return task
+    async def _generate(self, request: Request, plan: Callable[[Json, Checkpoint], Task]) -> Response:
+        def prepare(body: Json, checkpoint: Checkpoint) -> Response:
+            driver.check_room(1)  # again, after its wait for a thread
+            task, choices = plan(body, checkpoint), []
+            check_sequences(len(task.prompts) * task.params.n, driver.max_sequences)
+            for prompt in task.prompts:
+                checkpoint()
+                choices += driver.prepare(prompt, task.params)
+            job = Job(choices, sum(map(len, task.prompts)), arrival, every_step=task.fields.stream)
+            return Reply(task, job, driver, self._options.served_model_name)
 
-        arrival = time.monotonic()
-        self._driver.check_room(1)  # an overloaded server should not spend time on tokenising
-        return Reply(await self._with_body(request, checked), self._driver, self._options.served_model_name, arrival)
-
-    async def _with_body(self, request: Request, work: Callable[[Json], _Value]) -> _Value:
-        body = await read_body(request, self._options.max_body_bytes)
-        async with self._large_bodies if len(body) > _LARGE_BODY_BYTES else contextlib.nullcontext():
-            return await asyncio.to_thread(lambda: work(parse_object(body)))
+        driver, arrival = self._driver, time.monotonic()
+        driver.check_room(1)  # an overloaded server should not spend time on tokenising
+        return await self._intake.run(request, prepare)
 
     def _read(self, kind: type[_Fields], body: Json) -> _Fields:
         fields, served = kind.read(body), self._options.served_model_name
         if fields.model not in (None, served):
             raise ApiError(404, f"the model {fields.model!r} does not exist; this server has {served!r}", "model")
+        if isinstance(fields, ConversationFields):  # a template's time can grow with the square of their number
+            check_count(
+                "messages", len(fields.messages), "messages, more than the context has tokens", self._max_model_len
+            )
         return fields

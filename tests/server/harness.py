@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import socket
 import threading
 import time
 from concurrent.futures import Future
@@ -50,6 +51,11 @@ def events_of(lines):
     return [json.loads(event) for event in events]
 
 
+def raw_request(path, body):
+    content = json.dumps(body)
+    return f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+
+
 class Client(httpx.Client):
     def __init__(self, url):
         super().__init__(base_url=url, timeout=PATIENCE, trust_env=False)
@@ -62,6 +68,11 @@ class Client(httpx.Client):
     def metric(self, name, **labels):
         samples = (s for family in text_string_to_metric_families(self.get("/metrics").text) for s in family.samples)
         return next((s.value for s in samples if s.name == f"vllm:{name}" and labels.items() <= s.labels.items()), None)
+
+    def connect(self, sent=b""):
+        connection = socket.create_connection((self.base_url.host, self.base_url.port), PATIENCE)
+        connection.sendall(sent)
+        return connection
 
     def wait_for_health(self):
         wait_until(lambda: self.get("/health").status_code == 200)
@@ -110,7 +121,8 @@ class ScriptedEngine:
     def busy(self):
         return bool(self.writers)
 
-    def submit(self, prompt, params):
+    def prepare(self, prompt, params):
+        self.check(prompt, params)
         self.submitted.append((prompt, params))
         completions = [Completion(index, list(prompt)) for index in range(params.n)]
         max_tokens = self.sizes.max_model_len if params.max_tokens is None else params.max_tokens
@@ -119,8 +131,11 @@ class ScriptedEngine:
             if params.prompt_logprobs is not None:
                 completion.prompt_logprobs = [None, *(float("nan" if i == POISON else -1) for i in prompt[1:])]
                 completion.prompt_top_logprobs = [None, *([] for _ in prompt[1:])]
-            self.writers[completion] = CompletionWriter(completion, params, max_tokens, [END], self.prompter.tokenizer)
-        return completions
+        return [CompletionWriter(each, params, max_tokens, [END], self.prompter.tokenizer) for each in completions]
+
+    def enqueue(self, writers, request):
+        self.writers.update((writer.completion, writer) for writer in writers)
+        return [writer.completion for writer in writers]
 
     def cancel(self, completion):
         self.writers.pop(completion, None)

@@ -65,15 +65,17 @@ def test_template_switches_reach_the_prompt(client, engine):
     assert prompt(add_generation_prompt=False) + "<|assistant|><think>" == prompt()
 
 
-def test_a_switch_that_the_template_ignores_does_not_leak_reasoning(client):
+def test_thinking_can_be_switched_off_where_the_template_has_no_switch(client, engine):
+    engine.reply = "Yes."
     message = client.ask(CHAT, asking(chat_template_kwargs={"enable_thinking": False}))["choices"][0]["message"]
-    assert (message["reasoning"], message["content"]) == ("Hm.", "Yes.")
+    assert (message["reasoning"], message["content"]) == (None, "Yes.")
+    assert engine.prompter.tokenizer.spell(engine.submitted[-1][0]).endswith("<think></think>")
 
 
-def test_special_token_text_in_a_message_becomes_that_token(client, engine):
+def test_special_token_text_in_a_message_stays_text(client, engine):
     client.ask(CHAT, asking("a<|observation|>b"))
     [observation] = engine.prompter.encode("<|observation|>")
-    assert observation in engine.submitted[-1][0]
+    assert observation not in engine.submitted[-1][0]
 
 
 def test_tokenize_and_detokenize_are_inverses(client):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from glmjax.params import SamplingParams
+from glmjax.params import ReplyParams, SamplingParams
 from glmjax.server.fields import NEUTRAL_VALUES
 from tests.server.harness import ADD, CHAT, TEXT, ScriptedEngine, asking, serving
 
@@ -115,7 +115,8 @@ def test_sampling_fields_reach_the_engine(client, engine, path):
     fields |= {"presence_penalty": 1.5, "frequency_penalty": -1, "repetition_penalty": 1.2}
     fields |= {"stop": ["x"], "stop_token_ids": [5], "ignore_eos": True}
     client.ask(path, BASES[path] | fields)
-    assert engine.submitted[-1][1] == SamplingParams(**fields)
+    expected = ReplyParams(**fields, begins_in_reasoning=True) if path == CHAT else SamplingParams(**fields)
+    assert engine.submitted[-1][1] == expected
 
 
 def test_the_user_is_logged_with_the_reply_id(client, caplog, monkeypatch):
