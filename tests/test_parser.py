@@ -1,43 +1,19 @@
-import json
+"""Which parts of a reply are reasoning, content and calls, and when a streaming client gets them."""
+
+import sys
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glmjax.chat.parser import ReplyParser
+from glmjax.chat.tags import TAGS
+from tests.tool_calls import PLAIN, THINKING, TOOLS, call, parse, parse_at_every_split, parse_both_ways
 
-THINKING, PLAIN = "<|assistant|><think>", "<|assistant|><think></think>"
-PROPERTIES = {
-    "text": {"type": "string"},
-    "count": {"type": "integer"},
-    "optional": {"anyOf": [{"type": "string"}, {"type": "null"}]},
-    "either": {"type": ["string", "number"]},
-    "choice": {"enum": ["1", "2"]},
-    "named": {"$ref": "#/$defs/Name"},
-    "circular": {"$ref": "#/properties/circular"},
-    "broken": {"type": [{}], "anyOf": 3, "$ref": "#/nowhere/at/all"},
-}
-PARAMETERS = {"properties": PROPERTIES, "$defs": {"Name": {"type": "string"}}}
-TOOLS = [{"type": "function", "function": {"name": "f", "parameters": PARAMETERS}}, {"name": "g"}]
-TAGS = [f"<{slash}{name}>" for name in ("think", "tool_call", "arg_key", "arg_value") for slash in ("", "/")]
-
-
-def call(name="f", **arguments):
-    pairs = "".join(f"<arg_key>{key}</arg_key><arg_value>{value}</arg_value>" for key, value in arguments.items())
-    return f"<tool_call>{name}{pairs}</tool_call>"
-
-
-def parse(chunks, prompt=THINKING, tools=TOOLS):
-    """Adds the parts up as a streaming client does."""
-    parser, calls = ReplyParser(prompt, tools), []
-    parts = [*map(parser.feed, chunks), parser.feed("", last=True)]
-    for piece in (piece for part in parts for piece in part.calls):
-        if piece.name is not None:
-            calls.append((piece.name, ""))
-        assert piece.index == len(calls) - 1
-        calls[-1] = (calls[-1][0], calls[-1][1] + piece.arguments)
-    reasoning, content = "".join(part.reasoning for part in parts), "".join(part.content for part in parts)
-    return reasoning, content, calls, parser.called_tools
+WIPE, WIPED = call("wipe", path="/"), ("wipe", '{"path": "/"}')
+PING, PINGED = call("ping"), ("ping", "{}")
+OPEN_VALUE = "<tool_call>save<arg_key>text</arg_key><arg_value>"
+FORMAT = f"Write `{call('NAME', KEY='VALUE')}`."
 
 
 @pytest.mark.parametrize(
@@ -47,72 +23,125 @@ def parse(chunks, prompt=THINKING, tools=TOOLS):
         (THINKING, "cut off </thi", ("cut off </thi", "", [], False)),
         (THINKING, "a</think>b</think><think>", ("a", "b</think><think>", [], False)),
         (PLAIN, "just </think> text", ("", "just </think> text", [], False)),
-        ("<|assistant|>", "<think>a</think>b", ("a", "b", [], False)),
-        (THINKING, f"a</think>b{call(count=1)}{call('g')}c", ("a", "bc", [("f", '{"count": 1}'), ("g", "{}")], True)),
-        (THINKING, f"early{call(text=1)}</think>", ("early", "", [("f", '{"text": "1"}')], True)),
-        (THINKING, f"early{call()}after", ("early", "after", [("f", "{}")], True)),
-        (THINKING, f"I write <tool_call> here</think>{call()}", ("I write <tool_call> here", "", [("f", "{}")], True)),
-        (PLAIN, "<tool_call> and then </tool_call>", ("", "<tool_call> and then </tool_call>", [], False)),
-        (PLAIN, call("unknown", x=1), ("", "", [("unknown", '{"x": 1}')], True)),
-        (PLAIN, call(count=1).replace("><", ">\n<"), ("", "", [("f", '{"count": 1}')], True)),
-        (
-            PLAIN,
-            call(text="a</arg_value>b", count=2),
-            ("", "", [("f", '{"text": "a</arg_value>b", "count": 2}')], True),
-        ),
-        (PLAIN, "<tool_call>f<arg_key>count</tool_call>", ("", "", [("f", "{}")], True)),
-        (PLAIN, "<tool_call>f", ("", "<tool_call>f", [], False)),
-        (PLAIN, "<tool_call>f<arg_key>text</arg_key><arg_value>cu", ("", "", [("f", '{"text": "cu')], False)),
+        ("<|assistant|>", " <think>a</think>b", ("a", " b", [], False)),
+        (THINKING, f"a</think>b{WIPE}\n{WIPE}{PING}c", ("a", "b\nc", [WIPED, WIPED, PINGED], True)),
+        (THINKING, f"I write <tool_call> here</think>{PING}", ("I write <tool_call> here", "", [PINGED], True)),
+        (PLAIN, WIPE.replace("<arg", "\n<arg").replace("</tool", "\n</tool"), ("", "", [WIPED], True)),
+        (PLAIN, f"{WIPE}{FORMAT}", ("", FORMAT, [WIPED], True)),
+        (PLAIN, f"{FORMAT}{WIPE}", ("", FORMAT, [WIPED], True)),
+        (PLAIN, f"An <arg_value> tag.{WIPE}", ("", "An <arg_value> tag.", [WIPED], True)),
+        (PLAIN, f"{OPEN_VALUE}cu", ("", "", [("save", '{"text": "cu')], False)),
     ],
 )
 def test_a_transcript_reads_the_same_wherever_it_is_split(prompt, text, expected):
-    assert parse(text, prompt) == expected
-    for at in range(len(text) + 1):
-        assert parse([text[:at], text[at:]], prompt) == expected
+    assert parse_at_every_split(text, prompt) == expected
 
 
 @pytest.mark.parametrize(
-    ("key", "raw", "value"),
+    "text",
     [
-        ("text", "42", "42"),
-        ("text", ' "é"\n\\ </tool_call> ', ' "é"\n\\ </tool_call> '),
-        ("text", "", ""),
-        ("count", " 42 ", 42),
-        ("count", "many", "many"),
-        ("count", "NaN", "NaN"),
-        ("optional", "null", None),
-        ("optional", "42", "42"),
-        ("either", "42", 42),
-        ("either", "true", "true"),
-        ("either", '"quoted"', '"quoted"'),
-        ("choice", "1", "1"),
-        ("named", "[1]", "[1]"),
-        ("circular", "1", 1),
-        ("broken", "1.5", 1.5),
-        ("undeclared", '{"a": [true]}', {"a": [True]}),
-        pytest.param("undeclared", "[" * 5000, "[" * 5000, id="deep"),
+        FORMAT,
+        call("wiped", path="/"),
+        call("unknown", text=WIPE),
+        call("unknown", text=f"Send {WIPE} at once", path="a"),
+        "<tool_call> and then </tool_call>",
+        "<tool_call>wipe",
+        "<tool_call>wipe<arg_key> starts a call, and its key comes next.",
+        f"<tool_call>{'long ' * 120}",
+        " ping",
+        "wipe it",
     ],
 )
-def test_values_follow_the_schema(key, raw, value):
-    [(_, arguments)] = parse([call(**{key: raw})])[2]
-    assert json.loads(arguments) == {key: value}
+def test_what_calls_no_offered_tool_stays_text(text):
+    assert parse_both_ways(text) == ("", text, [], False)
 
 
 def test_without_tools_a_call_is_text():
-    assert parse([f"{call()}</think>{call()}"], tools=None) == (call(), call(), [], False)
+    assert parse([f"{WIPE}</think>{WIPE}"], THINKING, tools=None) == (WIPE, WIPE, [], False)
 
 
-def test_a_string_argument_is_passed_on_before_it_ends():
+@pytest.mark.parametrize(
+    "reasoning",
+    [
+        f"I could send {WIPE} but I should ask first.",
+        f"{WIPE}{PING}",
+        f"Maybe {WIPE.replace('</arg_value>', '')} or not.",
+        f"Maybe {WIPE.replace('</tool_call>', '')}",
+        f"It starts {OPEN_VALUE} and so on.",
+        f"Say {call('wipe', path='a</think>b')} or not.",
+    ],
+)
+@pytest.mark.parametrize(
+    ("answer", "content", "calls"), [("Shall I wipe it?", "Shall I wipe it?", []), ("", "", []), (WIPE, "", [WIPED])]
+)
+def test_a_call_in_reasoning_that_closes_is_no_call(reasoning, answer, content, calls):
+    assert parse_both_ways(f"{reasoning}</think>{answer}", THINKING) == (reasoning, content, calls, bool(calls))
+
+
+@pytest.mark.parametrize("path", ["/", "a</think>b"])
+def test_a_call_in_reasoning_that_never_closes_is_a_call(path):
+    reply = parse_at_every_split(f"early{call('wipe', path=path)}after", THINKING)
+    assert reply == ("early", "after", [("wipe", f'{{"path": "{path}"}}')], True)
+
+
+def test_reasoning_that_is_cut_off_holds_no_call():
+    text = f"I could send {WIPE}{WIPE} but"
+    assert parse_at_every_split(text, THINKING, cut_off=True) == (text, "", [], False)
+
+
+@pytest.mark.parametrize(
+    "before",
+    [OPEN_VALUE, WIPE + OPEN_VALUE, OPEN_VALUE.removesuffix("<arg_value>") + "a", f"{OPEN_VALUE}<think></think>"],
+)
+def test_a_string_argument_is_passed_on_before_it_ends(before):
     parser = ReplyParser(PLAIN, TOOLS)
-    parser.feed("<tool_call>f<arg_key>text</arg_key><arg_value>")
+    parser.feed(before)
     assert parser.feed("line\n").calls[0].arguments == "line\\n"
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.lists(st.sampled_from([*TAGS, call(count=1), call(text="x"), "f", "text", "<", "</", " ", '"']), max_size=20))
-def test_any_jumble_of_tags_streams_as_it_parses_whole(pieces):
+def test_the_answer_after_a_quoted_call_is_passed_on_before_it_ends():
+    assert ReplyParser(THINKING, TOOLS).feed(f"{WIPE}</think>Shall I").content == "Shall I"
+
+
+JUMBLE = [*TAGS, WIPE, OPEN_VALUE, "ping", "wipe", "path", "<", "</", " ", '"']
+
+
+@settings(derandomize=True, max_examples=200, deadline=None)
+@given(st.lists(st.sampled_from(JUMBLE), max_size=20), st.sampled_from([THINKING, PLAIN, ""]), st.booleans())
+def test_any_jumble_of_tags_streams_as_it_parses_whole(pieces, prompt, cut_off):
     text = "".join(pieces)
-    for prompt in (THINKING, PLAIN):
-        *_, calls, finished = whole = parse([text], prompt)
-        assert parse(pieces, prompt) == parse(text, prompt) == whole
-        assert all(isinstance(json.loads(arguments), dict) for _, arguments in (calls if finished else calls[:-1]))
+    whole = parse([text], prompt, cut_off=cut_off)
+    assert parse(pieces, prompt, cut_off=cut_off) == parse(text, prompt, cut_off=cut_off) == whole
+    assert len(whole.usable) >= len(whole.calls) - (not whole.called_tools)
+
+
+def calls_made_to_parse(text, prompt):
+    count = 0
+
+    def note(*_):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(note)
+    try:
+        parse([text], prompt)
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+@pytest.mark.parametrize("prompt", [THINKING, PLAIN])
+@pytest.mark.parametrize(
+    "unit",
+    [
+        WIPE,
+        WIPE.replace("</arg_value>", ""),
+        call("wipe", path="a</arg_value>b"),
+        "<tool_call>x</arg_key>y</arg_value></tool_call>",
+        f"{OPEN_VALUE}</think>",
+    ],
+)
+def test_work_grows_in_step_with_the_reply(prompt, unit):
+    for before, after in [("", ""), (OPEN_VALUE, "</arg_value>.")]:
+        short, long = (calls_made_to_parse(before + unit * count + after, prompt) for count in (10, 40))
+        assert long < 4.5 * short

@@ -1,8 +1,10 @@
 """A tool call's argument values as JSON. GLM writes strings raw, so only the tool's schema tells "42" from 42."""
 
 import json
-from collections.abc import Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NoReturn
 
 _TYPE_NAMES = {
     str: "string",
@@ -13,53 +15,90 @@ _TYPE_NAMES = {
     dict: "object",
     type(None): "null",
 }
+_NOT_JSON = object()
 
 
-def parameter_schemas(tools: Sequence[Mapping[str, Any]]) -> dict[str, object]:
-    """Each tool's schema, by its name."""
-    functions = (tool.get("function", tool) for tool in tools)
-    return {function["name"]: function.get("parameters") for function in functions}
+@dataclass(frozen=True)
+class Allowed:
+    """What a schema lets a value be: anything of one of `types`, or one of `constants`. Empty if it does not say."""
+
+    types: frozenset[str] = frozenset()
+    constants: frozenset[tuple[str, object]] = frozenset()  # each with its type, since True == 1
+
+    @staticmethod
+    def of_types(names: Iterable[object]) -> "Allowed":
+        types = frozenset(name for name in names if isinstance(name, str) and name in _TYPE_NAMES.values())
+        return Allowed(types | {"integer"} if "number" in types else types)
+
+    @staticmethod
+    def of_values(values: Iterable[object]) -> "Allowed":
+        return Allowed(constants=frozenset(map(_constant, values)))
+
+    @staticmethod
+    def by_any(options: list["Allowed"]) -> "Allowed":
+        return Allowed(
+            frozenset().union(*(option.types for option in options)),
+            frozenset().union(*(option.constants for option in options)),
+        )
+
+    def __len__(self) -> int:
+        return len(self.types) + len(self.constants)
+
+    def __and__(self, other: "Allowed") -> "Allowed":
+        if not self or not other:
+            return self or other
+        constants = (each for each in self.constants | other.constants if self._has(each) and other._has(each))
+        return Allowed(self.types & other.types, frozenset(constants))
+
+    @cached_property
+    def type_names(self) -> set[str]:
+        return {*self.types, *(name for name, _ in self.constants)}
+
+    @property
+    def is_structure(self) -> bool:
+        return "string" not in self.type_names and bool(self.type_names & {"array", "object"})
+
+    def is_open_structure(self, text: str) -> bool:
+        """Whether an array or object is wanted, and the text may be no more than its beginning."""
+        return self.is_structure and text.lstrip().startswith(("[", "{")) and not is_json(text)
+
+    def admits(self, text: str) -> bool:
+        return self._has(_constant(text)) or self._has(_constant(_parsed(text)))
+
+    def is_free_text(self, text: str) -> bool:
+        """Whether the value would be no less valid with a tag added to it."""
+        return not self or "string" in self.types or not self.admits(text)
+
+    def as_json(self, text: str) -> str:
+        """Where a string is allowed, the text is one unless it spells another allowed value."""
+        if (value := _parsed(text)) is _NOT_JSON:
+            return quoted(text)
+        spells_other = not isinstance(value, str) and self._has(_constant(value))
+        return text.strip() if spells_other or "string" not in self.type_names else quoted(text)
+
+    def _has(self, constant: tuple[str, object]) -> bool:
+        return constant[0] in self.types or constant in self.constants
 
 
-def declared_types(parameters: object, key: str) -> set[str]:
-    """The JSON types that a tool's schema names for one argument. A schema that cannot be read names none."""
-    types: set[str] = set()
-    pending, seen = [_lookup(parameters, ["properties", key])], set()
-    while pending:
-        schema = pending.pop()
-        if not isinstance(schema, Mapping) or id(schema) in seen:
-            continue
-        seen.add(id(schema))
-        types.update(name for name in _listed(schema.get("type")) if isinstance(name, str))
-        values = _listed(schema.get("enum")) + ([schema["const"]] if "const" in schema else [])
-        types.update(_TYPE_NAMES[type(value)] for value in values if type(value) in _TYPE_NAMES)
-        pending += [option for name in ("anyOf", "oneOf", "allOf") for option in _listed(schema.get(name))]
-        if isinstance(reference := schema.get("$ref"), str) and reference.startswith("#"):
-            pending.append(_lookup(parameters, reference.split("/")[1:]))
-    return types | {"integer"} if "number" in types else types
-
-
-def value_as_json(text: str, types: set[str]) -> str:
-    """Where a string is allowed, the text is one unless it spells a value of another allowed type."""
-    try:
-        spelled = _TYPE_NAMES[type(json.loads(text, parse_constant=_refuse))]
-    except (ValueError, RecursionError):
-        return quoted(text)
-    return text.strip() if "string" not in types or spelled in types - {"string"} else quoted(text)
+def is_json(text: str) -> bool:
+    return _parsed(text) is not _NOT_JSON
 
 
 def quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
 
 
-def _lookup(schema: object, path: Sequence[str]) -> object:
-    for name in path:
-        schema = schema.get(name) if isinstance(schema, Mapping) else None
-    return schema
+def _constant(value: object) -> tuple[str, object]:
+    """Arrays and objects are told apart by their type alone."""
+    name = "integer" if isinstance(value, float) and value.is_integer() else _TYPE_NAMES.get(type(value), "")
+    return name, value if isinstance(value, str | int | float) else None
 
 
-def _listed(value: object) -> list[object]:
-    return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
+def _parsed(text: str) -> object:
+    try:
+        return json.loads(text, parse_constant=_refuse)
+    except (ValueError, RecursionError):
+        return _NOT_JSON
 
 
 def _refuse(constant: str) -> NoReturn:

@@ -1,45 +1,19 @@
 """Splits a reply into reasoning, content and tool calls as it arrives. Where the text is cut makes no difference."""
 
+import logging
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from itertools import groupby
 from typing import Any
 
-from glmjax.chat.arguments import declared_types, parameter_schemas, quoted, value_as_json
+from glmjax.chat.calls import Reading, read_calls
+from glmjax.chat.markup import MAX_HEAD, openings
+from glmjax.chat.preview import CallPart, CallPreview
+from glmjax.chat.schema import SchemaTooComplex, tool_parameters
+from glmjax.chat.tags import CALL, END_CALL, END_THINK, END_VALUE, KEY, TAGS, THINK, VALUE, TagSplitter
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-KEY, END_KEY = "<arg_key>", "</arg_key>"
-VALUE, END_VALUE = "<arg_value>", "</arg_value>"
-
-
-class _In(Enum):
-    REASONING = auto()
-    CONTENT = auto()
-    NAME = auto()
-    KEY = auto()
-    AFTER_KEY = auto()
-    VALUE = auto()
-    AFTER_VALUE = auto()
-
-
-# Any other tag is plain text there.
-_TAGS = {
-    _In.REASONING: (END_THINK, CALL),
-    _In.CONTENT: (THINK, END_THINK, CALL),
-    _In.NAME: (KEY, END_CALL, END_THINK, CALL),
-    _In.KEY: (END_KEY, END_CALL),
-    _In.AFTER_KEY: (VALUE, END_CALL),
-    _In.VALUE: (END_VALUE,),
-    _In.AFTER_VALUE: (KEY, END_CALL, END_VALUE),
-}
-
-
-@dataclass
-class CallPart:
-    index: int
-    name: str | None  # in a call's first part only
-    arguments: str = ""  # a call's parts add up to a JSON object, unless the reply ends inside the call
+_log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -56,121 +30,156 @@ def opens_reasoning(prompt: str) -> bool:
 class ReplyParser:
     """`prompt` is the rendered text: templates ignore some switches, so only its end tells whether the model thinks.
 
-    Without `tools`, a call's tags are plain text.
+    A call to anything but one of `tools` is plain text.
     """
 
     def __init__(self, prompt: str, tools: Sequence[Mapping[str, Any]] | None = None) -> None:
-        self._schemas = parameter_schemas(tools or ())
-        self._think_open = opens_reasoning(prompt)
-        self._may_think = not self._think_open
-        self._state = self._prose = _In.REASONING if self._think_open else _In.CONTENT
-        self._part = ReplyPart()
-        self._tail = ""  # may yet turn out to begin a tag
-        self._held: list[str] = []  # means nothing until the next tag
-        self._raw_value: list[str] = []
-        self._name = self._key = self._separator = ""
-        self._types: set[str] = set()
-        self._calls = 0
+        self.whole_calls = 0  # these come first; one more may have unfinished arguments
+        self.called_tools = False  # whether the reply has ended with calls, none of them cut off or in doubt
+        self._tools, self._splitter = tool_parameters(tools or ()), TagSplitter()
+        self._thinking = opens_reasoning(prompt)
+        self._may_think = not self._thinking
+        self._in_quoted_value = False  # as in a call to a tool that was not offered
+        self._answer_is_blank = True  # a call there is known by its name, even without its opening tag
+        self._head = ""  # what may yet turn out to open a call and name a tool
+        self._held: list[str] = []  # from a call on, if it may be only quoted
+        self._held_tags: Counter[str] = Counter()
+        self._preview: CallPreview | None = None  # from any other call on
+        self._reasoning: list[str] = []
+        self._content: list[str] = []
+        self._calls: list[CallPart] = []
 
-    @property
-    def called_tools(self) -> bool:
-        """Whether there is a call, and none is unfinished."""
-        return self._calls > 0 and self._state in (_In.CONTENT, _In.NAME)
-
-    def feed(self, text: str, *, last: bool = False) -> ReplyPart:
-        """What is now certain. With `last`, all that remains."""
-        text, self._tail, start, at = self._tail + text, "", 0, -1
-        while (at := text.find("<", max(at + 1, start))) >= 0:
-            tags = _TAGS[self._state]
-            if tag := next((tag for tag in tags if text.startswith(tag, at)), None):
-                self._on_text(text[start:at])
-                self._on_tag(tag)
-                start = at + len(tag)
-            elif not last and any(len(text) - at < len(tag) and tag.startswith(text[at:]) for tag in tags):
-                text, self._tail = text[:at], text[at:]
-        self._on_text(text[start:])
-        if last and self._state is _In.NAME:
-            self._resume_prose(self._take_held())
-        part, self._part = self._part, ReplyPart()
+    def feed(self, text: str, *, last: bool = False, cut_off: bool = False) -> ReplyPart:
+        """What is now certain. With `last`, all that remains; `cut_off` then says that the model had not finished."""
+        for piece in self._splitter.split(text, last=last):
+            self._on_piece(piece)
+        if last:
+            self._finish(cut_off)
+        part = ReplyPart("".join(self._reasoning), "".join(self._content))
+        for index, group in groupby(self._calls, lambda call: call.index):
+            pieces = list(group)
+            part.calls.append(CallPart(index, pieces[0].name, "".join(piece.arguments for piece in pieces)))
+        self._reasoning, self._content, self._calls = [], [], []
         return part
 
-    def _on_text(self, text: str) -> None:
-        if self._state is _In.REASONING:
-            self._part.reasoning += text
-        elif self._state is _In.CONTENT:
-            self._part.content += text
-            self._may_think &= not text.strip()
-        elif self._state is not _In.VALUE:
-            self._held.append(text)
-        elif self._types == {"string"}:  # these can be whole files, so they are passed on as they come
-            self._add_arguments(quoted(text)[1:-1])
+    def _on_piece(self, piece: str) -> None:
+        if self._preview:
+            shown = self._preview.feed(piece)
+            self._calls += shown.calls
+            self._content.append(shown.blanks)
+        elif self._held:
+            self._hold(piece)
+        elif self._head:
+            self._on_head(piece)
+        elif piece == CALL and self._tools:
+            self._head = piece
+        elif piece == END_THINK and self._thinking:
+            self._thinking = False
+        elif piece == THINK and self._may_think:
+            self._thinking, self._may_think = True, False
+        elif self._tools and self._answer_is_blank and not self._thinking and piece not in TAGS:
+            name = piece.lstrip()
+            self._write(piece[: len(piece) - len(name)])
+            self._on_head(name)
         else:
-            self._raw_value.append(text)
+            self._write(piece)
 
-    def _on_tag(self, tag: str) -> None:
-        if self._state in (_In.REASONING, _In.CONTENT):
-            self._on_prose_tag(tag)
-        elif self._state is _In.NAME:
-            self._after_name(self._take_held(), tag)
-        else:
-            self._on_call_tag(self._take_held(), tag)
+    def _write(self, text: str) -> None:
+        (self._reasoning if self._thinking else self._content).append(text)
+        self._may_think &= not text.strip()
+        self._answer_is_blank &= self._thinking or not text.strip()
+        if text in (VALUE, END_VALUE) and not self._thinking:
+            self._in_quoted_value = text == VALUE
 
-    def _on_prose_tag(self, tag: str) -> None:
-        if tag == CALL and self._schemas:
-            self._state = _In.NAME
-        elif tag == END_THINK and self._think_open:
-            self._state = self._prose = _In.CONTENT
-            self._think_open = False
-        elif tag == THINK and self._may_think:
-            self._state = self._prose = _In.REASONING
-            self._think_open, self._may_think = True, False
-        else:
-            self._on_text(tag)
-
-    def _after_name(self, text: str, tag: str) -> None:
-        name = text.strip()
-        if tag not in (KEY, END_CALL) or not (name in self._schemas or len(name.split()) == 1):
-            self._resume_prose(text)
-            self._on_prose_tag(tag)
+    def _on_head(self, piece: str) -> None:
+        is_doubled = piece == CALL and self._head.rstrip() == CALL
+        if piece in TAGS and not is_doubled:
+            self._end_head(piece)
+            self._on_piece(piece)
             return
-        self._part.calls.append(CallPart(self._calls, name, "{"))
-        self._calls += 1
-        self._name, self._separator, self._prose, self._may_think = name, "", _In.CONTENT, False
-        self._on_call_tag("", tag)
+        self._head += piece
+        may_be_call = self._head.startswith(CALL) or any(name.startswith(self._head) for name in self._tools)
+        if len(self._head) > MAX_HEAD or not may_be_call:
+            self._write(self._head)
+            self._head = ""
 
-    def _resume_prose(self, text: str) -> None:
-        """The model only wrote about a call."""
-        self._state = self._prose
-        self._on_text(CALL + text)
-
-    def _on_call_tag(self, text: str, tag: str) -> None:
-        if self._state is _In.AFTER_VALUE and tag == END_VALUE:  # nothing is escaped: the first was part of the value
-            self._state = _In.VALUE
-            self._on_text(END_VALUE + text)
-        elif self._state is _In.AFTER_VALUE:
-            raw, self._raw_value = "".join(self._raw_value), []
-            self._add_arguments('"' if self._types == {"string"} else value_as_json(raw, self._types))
-
-        if tag == KEY:
-            self._state = _In.KEY
-        elif tag == END_KEY:
-            self._state, self._key = _In.AFTER_KEY, text.strip()
-        elif tag == VALUE:
-            self._state, self._types = _In.VALUE, declared_types(self._schemas.get(self._name), self._key)
-            self._add_arguments(f"{self._separator}{quoted(self._key)}: " + '"' * (self._types == {"string"}))
-            self._separator = ", "
-        elif tag == END_VALUE:
-            self._state = _In.AFTER_VALUE
+    def _end_head(self, tag: str) -> None:
+        head, name, self._head = self._head, self._head.rpartition(CALL)[2], ""
+        is_call = tag not in (THINK, END_THINK) if head.startswith(CALL) else tag in (KEY, END_CALL)
+        if not is_call or not self._names_a_tool(name, tag):
+            self._write(head)
+        elif self._thinking or self._in_quoted_value:
+            self._held, self._held_tags = [head], Counter()
         else:
-            self._state = _In.CONTENT
-            self._add_arguments("}")
+            self._preview = CallPreview(self._tools)
+            for piece in TagSplitter().split(head, last=True):
+                self._preview.feed(piece)
 
-    def _add_arguments(self, text: str) -> None:
-        if self._part.calls:
-            self._part.calls[-1].arguments += text
-        elif text:
-            self._part.calls.append(CallPart(self._calls - 1, None, text))
+    def _names_a_tool(self, name: str, tag: str) -> bool:
+        try:
+            return bool(openings(name, tag, self._tools))
+        except SchemaTooComplex:
+            return True  # reading the call fails in the same way, and says so
 
-    def _take_held(self) -> str:
-        text, self._held = "".join(self._held), []
-        return text
+    def _hold(self, piece: str) -> None:
+        tags = self._held_tags
+        if piece == END_THINK and self._thinking and tags[VALUE] <= tags[END_VALUE] and not tags[END_THINK]:
+            self._write("".join(self._held))
+            self._held, self._thinking = [], False
+            return
+        self._held.append(piece)
+        if piece in TAGS:
+            tags[piece] += 1
+
+    def _finish(self, cut_off: bool) -> None:
+        if self._head:
+            self._end_head("")
+        if preview := self._preview:
+            self.whole_calls = preview.closed_calls
+            source = "".join(preview.source)
+            self._report(source, self._read(source, cut_off), "".join(preview.sent), cut_off)
+        elif self._held:
+            source, self._held = "".join(self._held), []
+            reading = self._read(source, cut_off)
+            if self._thinking and (end := _end_of_reasoning(source, reading)) is not None:
+                self._write(source[:end])
+                self._thinking, self._in_quoted_value = False, True
+                for piece in self._splitter.split(source[end + len(END_THINK) :], last=True):
+                    self._on_piece(piece)
+                self._finish(cut_off)
+            elif cut_off:  # what quotes the call might yet have closed
+                self._write(source)
+            else:
+                self._report(source, reading, "", cut_off)
+
+    def _read(self, source: str, cut_off: bool) -> Reading:
+        follows_markup = self._in_quoted_value or self.whole_calls > 0
+        try:
+            return read_calls(source, self._tools, cut_off=cut_off, follows_markup=follows_markup)
+        except SchemaTooComplex as error:
+            _log.warning("a tool call cannot be read: %s", error)
+            return Reading(unread=source)
+
+    def _report(self, source: str, reading: Reading, sent: str, cut_off: bool) -> None:
+        """`sent` is what has gone out of the first call's arguments, and cannot be taken back."""
+        if reading.calls and not reading.calls[0].arguments.startswith(sent):
+            reading = Reading(unread=source)
+        for call in reading.calls:
+            self._calls.append(CallPart(self.whole_calls, None if sent else call.name, call.arguments[len(sent) :]))
+            self.whole_calls, self._thinking, sent = self.whole_calls + 1, False, ""
+            self._write(call.text_after)
+        self.called_tools = not reading.unread
+        # An unfinished call speaks for itself, but one in doubt is shown as the model wrote it.
+        if not sent or (not cut_off and END_CALL in reading.unread):
+            self._write(reading.unread)
+
+
+def _end_of_reasoning(source: str, reading: Reading) -> int | None:
+    """Where the first closing tag stands that is not in the value of a sound call."""
+    offset = 0
+    for call in reading.calls:
+        if call.is_mended or END_THINK in call.text_after:
+            offset += 0 if call.is_mended else len(call.source)
+            break
+        offset += len(call.source) + len(call.text_after)
+    return end if (end := source.find(END_THINK, offset)) >= 0 else None

@@ -41,7 +41,8 @@ class _MessageWriter:
             self._opening |= dict.fromkeys(["content", "reasoning", "reasoning_content"])
 
     def __call__(self, delta: Delta) -> Json:
-        fields, part = self._fields, self._parser.feed(delta.text, last=delta.finish_reason is not None)
+        fields, parser = self._fields, self._parser
+        part = parser.feed(delta.text, last=delta.finish_reason is not None, cut_off=self._is_cut_off(delta))
         parts = {
             "content": part.content,
             "reasoning": part.reasoning,
@@ -49,12 +50,19 @@ class _MessageWriter:
             "tool_calls": [self._call(call) for call in part.calls if fields.parallel_tool_calls or call.index == 0],
         }
         message, self._opening = self._opening | {name: value for name, value in parts.items() if value}, {}
-        called = delta.finish_reason == "stop" and self._parser.called_tools
+        are_calls_whole = parser.called_tools if fields.parallel_tool_calls else parser.whole_calls > 0
+        called = delta.finish_reason == "stop" and are_calls_whole
         return {
             "delta" if fields.stream else "message": message,
             "logprobs": chat_logprobs(delta, self._tokenizer) if fields.logprobs else None,
             "finish_reason": "tool_calls" if called else delta.finish_reason,
         }
+
+    def _is_cut_off(self, delta: Delta) -> bool:
+        """The model ends its turn with a token that has no text. Any other stop is the caller's."""
+        if delta.finish_reason == "stop":
+            return self._tokenizer.is_shown(delta.token_ids[-1])
+        return delta.finish_reason is not None
 
     def _call(self, call: CallPart) -> Json:
         place: Json = {"index": call.index} if self._fields.stream else {}
