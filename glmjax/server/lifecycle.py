@@ -56,6 +56,7 @@ class Server:
         finally:
             self._http.should_exit = True
             http_thread.join(_SECONDS_TO_FLUSH)
+            gc.unfreeze()  # or JAX reports its objects as leaked at exit
 
     def drain(self) -> None:
         self._driver.drain()

@@ -3,9 +3,11 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SECONDS_OF_ECHO = 0.5  # a launcher such as `timeout` signals both the process and its group
 
 
 def on_stop_signal(drain: Callable[[], None]) -> None:
@@ -19,8 +21,12 @@ def on_stop_signal(drain: Callable[[], None]) -> None:
 
     def listen() -> None:
         next_signal()
+        first = time.monotonic()
         drain()
-        os._exit(128 + next_signal())
+        while True:
+            number = next_signal()
+            if time.monotonic() - first > _SECONDS_OF_ECHO:
+                os._exit(128 + number)
 
     os.set_blocking(told, False)
     signal.set_wakeup_fd(told)
