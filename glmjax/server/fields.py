@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from glmjax.params import MAX_TOP_LOGPROBS, SamplingParams
 from glmjax.server import limits
 from glmjax.server.errors import ApiError
-from glmjax.server.jsonsize import measure
+from glmjax.server.jsonsize import JsonSize, measure
 from glmjax.server.limits import MAX_STOP_CHARACTERS, check_count
 from glmjax.server.wire import Json
 
@@ -153,7 +153,7 @@ def _check_sizes(given: Json) -> None:
     room = most = limits.MAX_ARGUMENT_VALUES
     for function in (call.get("function", call) for call in calls if isinstance(call, dict)):
         if isinstance(function, dict) and isinstance(arguments := function.get("arguments"), str):
-            room -= measure(arguments, room).values
+            room -= max(measure(arguments, JsonSize(room, room)))
         if room < 0:
             raise ApiError(
                 400, f"messages has too many values in its calls' arguments; the limit is {most}", "messages"

@@ -10,8 +10,8 @@ class JsonSize(NamedTuple):
     objects: int  # strings, keys, arrays and objects
 
 
-def measure(text: str, limit: int) -> JsonSize:
-    """Stops soon after either count has passed `limit`."""
+def measure(text: str, limit: JsonSize) -> JsonSize:
+    """Stops soon after either count has passed its `limit`."""
     values, containers, quotes, escape = 1, 0, 0, ""
     for start in range(0, len(text), _BLOCK):
         block = (escape + text[start : start + _BLOCK]).replace("\\\\", "").replace('\\"', "")
@@ -20,6 +20,6 @@ def measure(text: str, limit: int) -> JsonSize:
         outside = "".join(parts[quotes % 2 :: 2])
         opened = outside.count("[") + outside.count("{")
         values, containers, quotes = values + opened + outside.count(","), containers + opened, quotes + len(parts) - 1
-        if max(values, quotes // 2) > limit:
+        if values > limit.values or containers + quotes // 2 > limit.objects:
             break
     return JsonSize(values, containers + quotes // 2)

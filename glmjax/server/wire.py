@@ -7,7 +7,7 @@ from typing import Any
 from fastapi import Response
 
 from glmjax.server.errors import ApiError
-from glmjax.server.jsonsize import measure
+from glmjax.server.jsonsize import JsonSize, measure
 from glmjax.server.limits import MAX_JSON_OBJECTS, MAX_JSON_VALUES
 from glmjax.textfiles import MAX_NESTING, is_nested_too_deeply
 
@@ -34,7 +34,7 @@ def parse_object(body: bytearray) -> Json:
 
 
 def _check_size(text: str) -> None:
-    size = measure(text, MAX_JSON_VALUES)
+    size = measure(text, JsonSize(MAX_JSON_VALUES, MAX_JSON_OBJECTS))
     if size.objects > MAX_JSON_OBJECTS:
         raise ApiError(
             400, f"the request body has too many strings, arrays and objects; the limit is {MAX_JSON_OBJECTS}"

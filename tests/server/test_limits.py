@@ -92,7 +92,7 @@ def test_json_is_measured_and_written_alike_wherever_it_is_cut(value, step):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jsonsize, "_BLOCK", step)
         patch.setattr(wire, "_ITEMS_AT_ONCE", step)
-        assert jsonsize.measure(json.dumps(value), 10**6) == size_of(value)
+        assert jsonsize.measure(json.dumps(value), jsonsize.JsonSize(9999, 9999)) == size_of(value)
         assert wire.event(value, is_long=True) == wire.event(value)
 
 
