@@ -8,7 +8,7 @@ import logging
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,11 +21,15 @@ _log = logging.getLogger(__name__)
 FORMAT = 1
 _PLAN, _SAMPLES, _SUMMARY, _LOCK = "run.json", "samples.jsonl", "summary.json", ".lock"
 _EVERY_SAMPLE = {"index", "id", "item_digest", "finish_reason", "error"}
-_GRADED = {"expected", "answer", "correct"}
+_GRADED = {"expected", "answer", "correct", "content"}
 _UNGRADED = {"perplexity": {"log_likelihood", "prompt_tokens"}, "generate": {"text", "token_ids"}}
 _SECONDS_BETWEEN_SYNCS = 1  # only a power cut needs them, and the GPUs wait meanwhile
 
 Sample = dict[str, Any]
+
+
+class AnotherRun(InputError):
+    """Finished results are in the way, and come from other items or settings."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +37,7 @@ class Plan:
     task: str
     examples: int
     settings: dict[str, Any]  # under their flags' names
+    grader: str | None = None  # no setting: under another, the stored replies are graded again
 
     def differences(self, other: "Plan") -> Iterator[tuple[str, str, str]]:
         """Each flag that differs, with its value here and in the other plan."""
@@ -51,14 +56,22 @@ def read_run(folder: Path) -> tuple[Plan, dict[int, Sample]]:
     """A run's plan, and its samples by index."""
     if not (folder / _PLAN).is_file():
         raise InputError(f"{folder} is not a run of `glmjax eval`: it has no {_PLAN}")
-    content = read_json_object(folder / _PLAN)
+    plan = read_plan(folder / _PLAN, read_json_object(folder / _PLAN))
+    return plan, {sample["index"]: sample for sample in _read_samples(folder / _SAMPLES, plan)}
+
+
+def read_plan(path: Path, content: dict[str, Any]) -> Plan:
     if content.get("format") != FORMAT:
-        raise InputError(f"{folder / _PLAN} has format {content.get('format')}, and this glmjax reads format {FORMAT}")
+        raise InputError(f"{path} has format {content.get('format')}, and this glmjax reads format {FORMAT}")
     for name, kind in {"task": str, "examples": int, "settings": dict}.items():
         if not isinstance(content.get(name), kind):
-            raise InputError(f"{folder / _PLAN} is damaged: its {name} is missing or has the wrong type")
-    plan = Plan(**{name: content[name] for name in Plan.__dataclass_fields__})
-    return plan, {sample["index"]: sample for sample in _read_samples(folder / _SAMPLES, plan)}
+            raise InputError(f"{path} is damaged: its {name} is missing or has the wrong type")
+    return Plan(**{name: content[name] for name in Plan.__dataclass_fields__ if name in content})
+
+
+def report_nothing_to_do(done: int, examples: int) -> None:
+    rest = f", and the other {examples - done} cannot run" if done < examples else ""
+    _log.info("no model was asked: %d of %d results are from an earlier run%s", done, examples, rest)
 
 
 def _read_samples(path: Path, plan: Plan) -> Iterator[Sample]:
@@ -100,43 +113,56 @@ class Run:
     def finish(self, summary: dict[str, Any]) -> None:
         """Marks the run as complete."""
 
-    def discard(self) -> None:
-        """Removes the directory, once its results are safe elsewhere."""
-
     def _stored(self, plan: Plan, digests: Sequence[str]) -> list[Sample]:
         return []
 
 
-class _StoredRun(Run):
+class StoredRun(Run):
+    _ADVICE = "Repeat that one, delete it, or change --output"
+
     def __init__(self, hosts: Hosts, folder: Path) -> None:
         super().__init__(hosts)
-        self._folder, self._last_sync = folder, -math.inf
+        self.folder, self._last_sync = folder, -math.inf
+
+    @property
+    def is_begun(self) -> bool:
+        return (self.folder / _PLAN).exists()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.is_begun or (self.folder / _SAMPLES).exists())
 
     def begin(self, plan: Plan, finished: dict[int, Sample]) -> None:
-        with writing(self._folder):
-            (self._folder / _SUMMARY).unlink(missing_ok=True)
+        with writing(self.folder):
+            (self.folder / _SUMMARY).unlink(missing_ok=True)
             if not finished:  # the plan may be a new one, and a kill must not leave it with the old one's errors
-                (self._folder / _SAMPLES).unlink(missing_ok=True)
-        if finished:  # first, since the plan may have lost items that failed
-            replace_text(self._folder / _SAMPLES, "".join(map(json_line, finished.values())))
-        replace_text(self._folder / _PLAN, json_line({"format": FORMAT, **asdict(plan)}, indent=2))
+                (self.folder / _SAMPLES).unlink(missing_ok=True)
+        if finished and self.is_begun:  # first, since the plan may have lost items that failed
+            self._keep_only(sample for sample in read_run(self.folder)[1].values() if not sample["error"])
+        replace_text(self.folder / _PLAN, json_line({"format": FORMAT, **asdict(plan)}, indent=2))
+        if finished:  # last, since they may be new to this directory, and must not lie under another plan
+            self._keep_only(finished.values())
 
     def append(self, sample: Sample) -> None:
         self._add(json_line(sample), sync=time.monotonic() - self._last_sync > _SECONDS_BETWEEN_SYNCS)
 
     def finish(self, summary: dict[str, Any]) -> None:
         self._add("", sync=True)
-        replace_text(self._folder / _SUMMARY, json_line({"format": FORMAT, **summary}, indent=2))
+        replace_text(self.folder / _SUMMARY, json_line({"format": FORMAT, **summary}, indent=2))
 
     def discard(self) -> None:
-        with writing(self._folder):
+        """Removes the directory, once its results are safe elsewhere."""
+        with writing(self.folder):
             for name in (_SAMPLES, _PLAN, _LOCK):
-                (self._folder / name).unlink(missing_ok=True)
+                (self.folder / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # it holds something else too
-            self._folder.rmdir()
+            self.folder.rmdir()
+
+    def _keep_only(self, samples: Iterable[Sample]) -> None:
+        replace_text(self.folder / _SAMPLES, "".join(map(json_line, samples)))
 
     def _add(self, text: str, *, sync: bool) -> None:
-        with writing(self._folder / _SAMPLES), (self._folder / _SAMPLES).open("a", encoding="utf-8") as file:
+        with writing(self.folder / _SAMPLES), (self.folder / _SAMPLES).open("a", encoding="utf-8") as file:
             file.write(text)
             if sync:
                 file.flush()
@@ -144,35 +170,48 @@ class _StoredRun(Run):
                 self._last_sync = time.monotonic()
 
     def _stored(self, plan: Plan, digests: Sequence[str]) -> list[Sample]:
-        if not (self._folder / _PLAN).exists():
-            if taken := [name for name in (_SAMPLES, _SUMMARY) if (self._folder / name).exists()]:
-                raise InputError(f"{self._folder} has a {taken[0]} but no {_PLAN}: choose another --output")
+        if not self.is_begun:
+            if taken := [name for name in (_SAMPLES, _SUMMARY) if (self.folder / name).exists()]:
+                raise InputError(f"{self.folder} has a {taken[0]} but no {_PLAN}: choose another --output")
             return []
-        earlier, samples = read_run(self._folder)
+        earlier, samples = read_run(self.folder)
         finished = [sample for sample in samples.values() if not sample["error"]]
-        if finished and (conflict := _conflict(earlier, finished, plan, digests)):
-            raise InputError(
-                f"{self._folder} holds another run: {conflict}. Repeat that one, delete it, or change --output"
-            )
+        require_same(self.folder, earlier, finished, plan, digests, self._ADVICE)
         return finished
 
 
 @contextlib.contextmanager
 def open_run(folder: Path | None, hosts: Hosts) -> Iterator[Run]:
-    """No other process writes to the directory meanwhile. The lock ends with the process, however it dies."""
     if folder is None or hosts.node_rank:
         yield Run(hosts)
         return
+    with locked(folder):
+        yield StoredRun(hosts, folder)
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """No other process writes to the directory meanwhile. The lock ends with the process, however it dies."""
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         lock = (folder / _LOCK).open("a")
     with lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not os.path.samestat(os.fstat(lock.fileno()), (folder / _LOCK).stat()):  # its holder has discarded it
+                raise BlockingIOError
         except OSError as error:
-            cause = "another glmjax is writing to it" if isinstance(error, BlockingIOError) else error.strerror
+            is_taken = isinstance(error, BlockingIOError | FileNotFoundError)
+            cause = "another glmjax is writing to it" if is_taken else error.strerror
             raise InputError(f"{folder} cannot be locked: {cause}") from error
-        yield _StoredRun(hosts, folder)
+        yield
+
+
+def require_same(
+    place: Path, earlier: Plan, finished: list[Sample], plan: Plan, digests: Sequence[str], advice: str
+) -> None:
+    if finished and (conflict := _conflict(earlier, finished, plan, digests)):
+        raise AnotherRun(f"{place} holds another run: {conflict}. {advice}")
 
 
 def _conflict(earlier: Plan, finished: list[Sample], plan: Plan, digests: Sequence[str]) -> str:

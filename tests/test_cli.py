@@ -72,6 +72,8 @@ def test_messages_and_raw_text_in_production_precision_with_an_fp8_cache(tmp_pat
         (["hi", "-tp", 16], None, "does not divide"),
         (["hi", "--speculative-config", "{mtp"], None, "--speculative-config is not valid JSON"),
         (["hi", "--output", "/no/such/folder/out.jsonl"], None, "cannot be written"),
+        (["hi", "--overwrite"], None, "--overwrite cannot be used without --output"),
+        (["hi", "--overwrite", "--adopt"], None, "give one of them"),
         (["hi " * 2000], None, "maximum context length is 1024"),
         ([], {"prompt": "a", "messages": []}, "line 1: a record needs exactly one of"),
         ([], {"messages": "Hi"}, "line 1: messages must be a JSON list, not 'Hi'"),
@@ -93,7 +95,7 @@ def test_bad_input_exits_2_with_one_message_before_any_weight_is_read(words, lin
 
 def test_the_input_is_never_overwritten(tmp_path):
     path = write_lines(tmp_path / "in.jsonl", [{"prompt": "a"}])
-    assert glmjax("generate", "--input", path, "--output", path)[0] == 2
+    assert glmjax("generate", "--input", path, "--output", path, "--overwrite")[0] == 2
     assert json.loads(path.read_text()) == {"prompt": "a"}
 
 
@@ -106,5 +108,5 @@ def test_bench_step_reports_each_step():
 
 
 def test_help_does_not_import_jax():
-    script = "import sys, glmjax.cli; assert not {'jax', 'fastapi', 'torch', 'numpy'} & set(sys.modules)"
+    script = "import sys, glmjax.cli; assert not {'jax', 'fastapi', 'torch', 'numpy', 'sympy'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -33,6 +33,10 @@ def generate(
     output_path: Annotated[
         Path | None, Option("--output", help="Where JSON Lines go, in place of stdout. The same command resumes it.")
     ] = None,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace whatever --output holds.")] = False,
+    adopt: Annotated[
+        bool, Option("--adopt", help="Resume an --output that has no receipt, trusting that this command wrote it.")
+    ] = False,
     logprobs: Annotated[bool, Option("--logprobs", help="Add each new token's log-probability.")] = False,
     prompt_logprobs: Annotated[bool, Option("--prompt-logprobs", help="Add each prompt token's.")] = False,
     stop: Annotated[list[str] | None, Option(help="End the text before this string. May be repeated.")] = None,
@@ -42,6 +46,10 @@ def generate(
     """Reply to one message, or to each prompt of a file."""
     if (text is None) == (input_path is None):
         raise InputError('give either a message, as in: glmjax generate "What is 348 + 275?", or --input FILE')
+    if overwrite and adopt:
+        raise InputError("--overwrite replaces the output and --adopt keeps it: give one of them")
+    if (overwrite or adopt) and output_path is None:
+        raise InputError(f"--{'overwrite' if overwrite else 'adopt'} cannot be used without --output")
     params = SamplingParams(
         **sampling,
         stop=stop,
@@ -55,13 +63,14 @@ def generate(
         raise InputError(f"--output {output_path} would overwrite the input")
 
     from glmjax.engine.setup import Setup
-    from glmjax.prompt_files import generate_records
+    from glmjax.prompt_files import IfExists, generate_records
 
+    if_exists: IfExists = "overwrite" if overwrite else "adopt" if adopt else "resume"
     with hosts.joined():
         setup = Setup(options)
         if not (input_path or output_path or logprobs or prompt_logprobs):
             _stream(setup, message.fields["messages"], params, reasoning_effort)
-        elif failures := generate_records(setup, records, params, reasoning_effort, output_path, hosts):
+        elif failures := generate_records(setup, records, params, reasoning_effort, output_path, if_exists, hosts):
             _log.error("%d of %d records failed; the error field of each one's line says why", failures, len(records))
             raise Exit(1)
 

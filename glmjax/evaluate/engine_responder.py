@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from glmjax.chat.parser import opens_reasoning
+from glmjax.chat.stops import reply_params
 from glmjax.engine.batching import run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.options import EngineOptions
@@ -59,7 +60,7 @@ class EngineResponder:
         prompter, prompt, params = self._setup.prompter, item.prompt, _SCORE_ONLY
         if item.expected is not None:
             prompt = prompter.render([{"role": "user", "content": prompt}], None, self._template_arguments)
-            params = params_for(index, self._params)
+            params = reply_params(params_for(index, self._params), prompt)
         token_ids = prompter.encode(prompt)
         self._setup.check(token_ids, params)
         begins_in_reasoning = isinstance(prompt, str) and opens_reasoning(prompt)
