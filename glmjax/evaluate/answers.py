@@ -2,74 +2,63 @@
 
 import re
 from decimal import Decimal
+from importlib.metadata import version
 
-_MINUS = "-\N{MINUS SIGN}\N{EN DASH}"
-_CURRENCY = r"(?:\\?[$€£¥])"
-_GROUPING = r"(?:,|\{,\}|,\\!|\\,|[\u00a0\u2009\u202f])"
-_FRACTION = r"\\[dt]?frac\{(-?\d{1,15})\}\{(\d{1,15})\}|(\d{1,15})/(\d{1,15})"
-_DECIMAL = rf"(?:\d{{1,3}}(?:{_GROUPING}\d{{3}})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+"
-# A dash after a word or a number is a hyphen or a subtraction.
-_NUMBER = re.compile(
-    rf"(?P<minus>(?<![\w)])[{_MINUS}])?{_CURRENCY}?(?:{_FRACTION}|(?P<decimal>{_DECIMAL}))", flags=re.ASCII
-)
-_ONLY_NUMBER = re.compile(rf"{_CURRENCY}?\+? ?{_NUMBER.pattern}\.?\s?(?:%|{_CURRENCY})?", flags=re.ASCII)
-_BOX = re.compile(r"\\(?:boxed|fbox) *\{|<\|begin_of_box\|>(.*?)<\|end_of_box\|>")
-_HASHES = re.compile(r"^ *#### *(\S+) *$", flags=re.MULTILINE)  # GSM8K's own mark, and no Markdown heading
-_ANNOUNCED = re.compile(r"\banswer(?: is\b|\**:)[\s:*]*(.+)", flags=re.IGNORECASE)
+from glmjax.evaluate.choices import as_choice, choice_given
+from glmjax.evaluate.expressions import expression_given, is_mathematics, without_units
+from glmjax.evaluate.mathematics import are_equal
+from glmjax.evaluate.notation import UNITS, plain
+from glmjax.evaluate.numbers import as_number, is_unworked, numbers_given, plainest
+from glmjax.evaluate.phrases import gives_phrase
+from glmjax.evaluate.statements import Statements, statements_of
+
+__all__ = ["GRADER", "as_number", "grade"]
+
+# Raise the number with any change that can alter a verdict. Stored replies are then graded again.
+GRADER = f"glmjax 2, math-verify {version('math-verify')}"
+_MOST_EXTRA_CHARACTERS = 1000  # by which an answer may be longer than the expected one
+_QUANTITY = re.compile(rf"(.*\d) ?(?:{UNITS})(?:\^\{{?\d\}}?|/[a-z]+)?")
 
 
 def grade(content: str, expected: str) -> tuple[str | None, bool]:
     """The reply's answer, and whether it is right."""
-    if (number := as_number(expected)) is not None:
-        answer = read_number(content)
-        return answer, answer == number
-    stated = _last_box(content) or (_ANNOUNCED.findall(content) or [content])[-1].strip()
-    words, expected_words = _words(stated), _words(expected)
-    return stated or None, bool(words) and words[-len(expected_words) :] == expected_words
+    longest = len(expected) + _MOST_EXTRA_CHARACTERS
+    statements = statements_of(content, 2 * longest)  # so an answer that this cuts short is still too long
+    if statements.box and len(statements.box) > longest:
+        return statements.box, False
+    if as_number(expected) is not None:
+        given, boxed = numbers_given(statements), bool(statements.box)
+        answer = ", ".join(dict.fromkeys(plainest(each) or each for each in given)) or None
+        is_readable = 0 < sum(map(len, given)) <= longest and len(set(given)) <= 3
+        return answer, is_readable and all(_is_number(each, plain(expected), boxed) for each in dict.fromkeys(given))
+    if letters := as_choice(expected):
+        answer = choice_given(statements, letters)
+        return answer, answer == letters
+    if is_mathematics(expected):
+        if (answer := expression_given(statements)) is None:
+            return None, False
+        return answer, len(answer) <= longest and are_equal(without_units(expected), answer)
+    answer, correct = gives_phrase(statements, expected)
+    return answer, correct or _only_lacks_the_unit(statements, expected)
 
 
-def as_number(text: str) -> str | None:
-    """The number in its plainest spelling, if the text is nothing else."""
-    return read_number(text) if _ONLY_NUMBER.fullmatch(text.strip()) else None
+def _is_number(given: str, expected: str, boxed: bool) -> bool:
+    if r"\approx" in given:
+        exact, _, rounded = given.rpartition(r"\approx")
+        return any(_is_number(side.strip(), expected, boxed) for side in (rounded, exact.partition(r"\approx")[0]))
+    if (number := plainest(given)) is None:
+        return bool(re.search(r"\d", given)) and (boxed or not is_unworked(given)) and are_equal(expected, given)
+    wanted = plainest(expected)
+    assert wanted is not None
+    percent_signs = given.endswith("%") - expected.endswith("%")  # 25% is 25, and it is 0.25
+    if number == wanted or (percent_signs and Decimal(number).scaleb(-2 * percent_signs) == Decimal(wanted)):
+        return True
+    may_be_rounded = re.search("/|frac", given + expected) and "." in given + expected
+    return bool(may_be_rounded) and are_equal(expected, given)
 
 
-def read_number(content: str) -> str | None:
-    """The number in the last box, after `####` or after "the answer is"; failing those, the last number."""
-    for marked in (_last_box(content), *_HASHES.findall(content)[-1:], *_ANNOUNCED.findall(content)[-1:]):
-        if match := _NUMBER.search(marked.rpartition("=")[2]) or _NUMBER.search(marked):
-            return _plain(match)
-    matches = list(_NUMBER.finditer(content))
-    return _plain(matches[-1]) if matches else None
-
-
-def _plain(number: re.Match[str]) -> str | None:
-    if number["decimal"]:
-        value = Decimal(re.sub(r"[^\d.]", "", number["decimal"]))
-    else:
-        numerator, denominator = (Decimal(part) for part in number.groups()[1:5] if part)
-        if not denominator:
-            return None
-        value = numerator / denominator
-    text = f"{value.copy_negate() if number['minus'] else value:f}" if value else "0"
-    return text.rstrip("0").rstrip(".") if "." in text else text
-
-
-def _last_box(content: str) -> str:
-    if not (boxes := list(_BOX.finditer(content))):
-        return ""
-    if boxes[-1][1] is not None:
-        return boxes[-1][1]
-    rest, depth = content[boxes[-1].end() :], 1
-    for at, character in enumerate(rest):
-        depth += (character == "{") - (character == "}")
-        if not depth:
-            return rest[:at]
-    return ""
-
-
-def _words(text: str) -> list[str]:
-    """Words and symbols, without letter case, markup or a sentence's punctuation."""
-    return (
-        re.findall(r"""\w+|[^\w\s.,;:!?*`"'(){}$]""", re.sub(r"\\(?:text|math)[a-z]*", " ", text).casefold())
-        or text.split()
-    )
+def _only_lacks_the_unit(statements: Statements, expected: str) -> bool:
+    quantity = _QUANTITY.fullmatch(plain(expected))
+    number = as_number(quantity[1] if quantity else without_units(expected))
+    stated = statements.box or next(iter(statements.announced), statements.ending)
+    return number is not None and as_number(stated) == number

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from glmjax.errors import InputError
+from glmjax.evaluate.grading import regraded
 from glmjax.evaluate.scores import mcnemar, paired_t, summarize
 from glmjax.runs import Plan, Sample, read_run
 
@@ -25,7 +26,7 @@ def figures(summary: dict[str, Any]) -> dict[str, str]:
 
 
 def comparison(folder_a: Path, folder_b: Path) -> Iterator[str]:
-    (plan_a, a), (plan_b, b) = _finished_run(folder_a), _finished_run(folder_b)
+    (plan_a, a, notice_a), (plan_b, b, notice_b) = _finished_run(folder_a), _finished_run(folder_b)
     for what, value_a, value_b in (("task", plan_a.task, plan_b.task), ("item count", len(a), len(b))):
         if value_a != value_b:
             raise InputError(f"the runs are not comparable: the {what} is {value_a} in one and {value_b} in the other")
@@ -35,6 +36,7 @@ def comparison(folder_a: Path, folder_b: Path) -> Iterator[str]:
         raise InputError("the runs are not comparable: their items differ (other --data, --context or tokenizer)")
 
     yield from (f"A: {folder_a}", f"B: {folder_b}")
+    yield from (f"In {name}, {notice}." for name, notice in (("A", notice_a), ("B", notice_b)) if notice)
     yield from (f"{flag}: {in_a} in A, {in_b} in B" for flag, in_a, in_b in plan_a.differences(plan_b))
     figures_a, figures_b = (figures(summarize(plan_a.task, samples)) for samples in (a, b))
     yield f"\n{'':16}{'A':>24}{'B':>24}"
@@ -45,11 +47,11 @@ def comparison(folder_a: Path, folder_b: Path) -> Iterator[str]:
     yield from _likelihood_changes(pairs) if plan_a.task == "perplexity" else _flips(pairs)
 
 
-def _finished_run(folder: Path) -> tuple[Plan, list[Sample]]:
+def _finished_run(folder: Path) -> tuple[Plan, list[Sample], str | None]:
     plan, samples = read_run(folder)
     if len(samples) < max(plan.examples, 1):
         raise InputError(f"{folder} has {len(samples)} of its {plan.examples} items: resume it first")
-    return plan, [samples[index] for index in range(plan.examples)]
+    return plan, *regraded(samples[index] for index in range(plan.examples))
 
 
 def _flips(pairs: Pairs) -> Iterator[str]:

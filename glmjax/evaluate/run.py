@@ -5,12 +5,13 @@ from dataclasses import asdict
 from typing import Any
 
 from glmjax.errors import InputError
-from glmjax.evaluate.answers import grade
+from glmjax.evaluate.answers import GRADER
+from glmjax.evaluate.grading import graded, regraded
 from glmjax.evaluate.items import Item, Reply, Responder
 from glmjax.evaluate.scores import summarize
 from glmjax.evaluate.tasks import Task
 from glmjax.progress import item_progress
-from glmjax.runs import Plan, Run, Sample, item_digest
+from glmjax.runs import Plan, Run, Sample, item_digest, report_nothing_to_do
 
 _log = logging.getLogger(__name__)
 _KEPT_CHARACTERS = 4000  # of a question; a lookup list can take megabytes
@@ -20,9 +21,13 @@ def run_task(task: Task, responder: Responder, sampling: dict[str, Any], run: Ru
     """Returns the summary. `sampling` is only recorded: the responder has it already."""
     items = task.items(responder)
     settings = {"limit": task.limit, "context": task.context, **responder.settings, **sampling}
-    plan = Plan(task=task.name, examples=len(items), settings=settings)
+    grader = None if task.name == "perplexity" else GRADER
+    plan = Plan(task=task.name, examples=len(items), settings=settings, grader=grader)
     digests = [item_digest(item.prompt, item.expected) for item in items]
-    samples = run.finished(plan, digests)
+    finished, notice = regraded(run.finished(plan, digests).values())
+    if notice:
+        _log.warning("%s", notice)
+    samples = {sample["index"]: sample for sample in finished}
     pending = {index: item for index, item in enumerate(items) if index not in samples}
     refused = {index: item.error for index, item in pending.items() if item.error}
     refused |= responder.prepare({index: item for index, item in pending.items() if not item.error})
@@ -46,6 +51,8 @@ def run_task(task: Task, responder: Responder, sampling: dict[str, Any], run: Ru
                 advance(1)
 
             responder.run(deliver)
+    else:
+        report_nothing_to_do(len(finished), len(items))
 
     in_order = [samples[index] for index in range(len(items))]
     if failed := [sample for sample in in_order if sample["error"]]:
@@ -54,7 +61,7 @@ def run_task(task: Task, responder: Responder, sampling: dict[str, Any], run: Ru
             raise InputError(f"every item failed. {first}")
         _log.error("%d of %d items failed; the same command tries them again. %s", len(failed), len(items), first)
     summary = summarize(task.name, in_order)
-    run.finish(summary)
+    run.finish(summary | {"grader": grader})
     return summary
 
 
@@ -63,6 +70,5 @@ def _sample(index: int, item: Item, digest: str, reply: Reply) -> Sample:
     if item.expected is None:
         return sample | {name: fields[name] for name in ("finish_reason", "error", "prompt_tokens", "log_likelihood")}
     del fields["log_likelihood"]
-    answer, correct = (None, False) if reply.error else grade(reply.content, item.expected)
     question = item.prompt if len(item.prompt) <= _KEPT_CHARACTERS else f"...{item.prompt[-_KEPT_CHARACTERS:]}"
-    return {**sample, "correct": correct, "expected": item.expected, "answer": answer, "question": question, **fields}
+    return graded({**sample, "expected": item.expected, "question": question, **fields})

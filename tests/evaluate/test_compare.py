@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from glmjax.evaluate.answers import GRADER
 from glmjax.evaluate.scores import mcnemar, paired_t, summarize
 from tests.command import glmjax, refusal
-from tests.evaluate.mock_server import adder, chat, failure
+from tests.evaluate.mock_server import adder, chat, failure, question_of
+from tests.evaluate.test_runs import samples, summary
 
 STORED = Path(__file__).parent / "format-1"  # never rewrite it: every release must open it
 
@@ -86,6 +88,33 @@ def test_only_comparable_runs_are_compared(server, tmp_path):
 def test_a_stored_run_pairs_with_a_new_one(server, tmp_path, task):
     outcome = glmjax("eval", "compare", STORED / task, run(server, tmp_path, "--limit", 3, task=task))
     assert outcome.code == 0 and "Exact McNemar test" in outcome.out
+
+
+def test_compare_grades_stored_replies_again_and_changes_no_file(server, tmp_path):
+    old = shutil.copytree(STORED / "custom", tmp_path / "old")
+    replies = {each["question"]: each["content"] for each in samples(old)}
+    server.routes["/v1/chat/completions"] = lambda body: chat(replies[question_of(body)])
+    new = run(server, tmp_path / "new", "--data", old / "questions.jsonl", task="custom")
+    out = glmjax("eval", "compare", old, new).out
+    assert f"In A, stored replies were graded again, by {GRADER}: 3 of 4 verdicts changed." in out
+    assert "In B, " not in out and "Right only in A: 0. Right only in B: 0." in out and out.count("75.00%") == 2
+    assert all(path.read_bytes() == (STORED / "custom" / path.name).read_bytes() for path in old.iterdir())
+
+
+def test_resuming_grades_stored_replies_again(server, tmp_path):
+    folder = shutil.copytree(STORED / "custom", tmp_path / "run")
+    plan, before = json.loads((folder / "run.json").read_text()), samples(folder)
+    plan["settings"]["base_url"] = server.url
+    (folder / "run.json").write_text(json.dumps(plan))
+    (folder / "samples.jsonl").write_text("".join(json.dumps(each) + "\n" for each in before[:3]))
+    server.routes["/v1/chat/completions"] = lambda _: chat(before[3]["content"])
+    command = ["eval", "custom", "--data", folder / "questions.jsonl", "--base-url", server.url, "--output", folder]
+    assert "3 of 3 verdicts changed" in glmjax(*command).err and len(server.bodies()) == 1
+    assert [(each["correct"], each["content"], each["grader"]) for each in samples(folder)] == [
+        (correct, each["content"], GRADER) for correct, each in zip([False, True, True, True], before, strict=True)
+    ]
+    assert json.loads((folder / "run.json").read_text())["grader"] == summary(folder)["grader"] == GRADER
+    assert summary(folder)["score"] == 0.75 and "graded again" not in glmjax(*command).err
 
 
 def test_a_stored_run_resumes(tmp_path):

@@ -77,7 +77,7 @@ def test_resuming_runs_only_what_failed_or_was_torn(server, command, tmp_path):
     override(server, {})
     assert glmjax(*command).code == 0 and asked(server) == [0, 1, 2, 7]
     assert [each["index"] for each in samples(tmp_path)] == list(range(8)) and summary(tmp_path)["score"] == 1
-    assert "8 of 8 items are done" in glmjax(*command).err and asked(server) == []
+    assert "no model was asked: 8 of 8" in glmjax(*command).err and asked(server) == []
 
 
 def test_a_kill_loses_nothing_and_a_second_process_is_refused(server, command, tmp_path):
@@ -139,6 +139,7 @@ def test_a_bad_record_fails_alone_and_can_be_mended(server, tmp_path):
     assert (outcome.code, asked(server), summary(tmp_path / "run")["error_rate"]) == (1, [0, 2], 0.5)
     for text in (outcome.err, samples(tmp_path / "run")[1]["error"]):
         assert "q.csv, line 3: the answer 3,5 is ambiguous" in text
+    assert "no model was asked: 2 of 4" in glmjax(*command).err and asked(server) == []
     data.write_text(data.read_text().replace("3,5", "3.5").removesuffix("torn"))
     assert (glmjax(*command).code, asked(server), summary(tmp_path / "run")["examples"]) == (0, [1], 3)
 
