@@ -2,6 +2,7 @@
 
 import logging
 import re
+import sys
 from typing import Any, TextIO
 
 _CONTROL = re.compile(r"\r(?!\n)|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
@@ -16,14 +17,20 @@ class PrintableStream:
     """Takes the place of standard output."""
 
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        self.stream = stream
 
     def write(self, text: str) -> int:
-        self._stream.write(printable(text))
+        self.stream.write(printable(text))
         return len(text)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._stream, name)
+        return getattr(self.stream, name)
+
+
+def for_replies() -> Any:
+    """Standard output, where a file or a pipe gets the model's text exactly."""
+    out: Any = sys.stdout
+    return out.stream if isinstance(out, PrintableStream) and not out.isatty() else out
 
 
 class PrintableFormatter(logging.Formatter):

@@ -1,9 +1,14 @@
 """No command lets text from a file or a model act on the terminal."""
 
+import contextlib
+import io
 import json
 import logging
 from unittest import mock
 
+import pytest
+
+from glmjax import terminal
 from glmjax.errors import InputError
 from tests.command import glmjax
 
@@ -21,3 +26,12 @@ def test_results_warnings_and_errors_show_escapes_as_text():
         _, out, err = glmjax()
     assert out.startswith(SHOWN) and "\x9b" not in out and json.loads(out.removeprefix(SHOWN)) == HOSTILE
     assert err == f"glmjax: {SHOWN}\nglmjax: error: {SHOWN}\n"
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_reply_is_changed_for_a_terminal_alone(is_terminal):
+    out = io.StringIO()
+    out.isatty = lambda: is_terminal
+    with contextlib.redirect_stdout(terminal.PrintableStream(out)):
+        print(HOSTILE, end="", file=terminal.for_replies())
+    assert out.getvalue() == (SHOWN if is_terminal else HOSTILE)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from glmjax import terminal
 from glmjax.cli.options import ENGINE_FLAGS, HOST_FLAGS, MODEL_FLAGS, SAMPLING_FLAGS, engine_options, with_flags
 from glmjax.engine.options import EngineOptions
 from glmjax.errors import NOT_FINITE, InputError
@@ -87,7 +88,7 @@ def _stream(setup: "Setup", messages: list[Any], params: SamplingParams, reasoni
     (completion,) = engine.submit(prompt, params)
     while engine.busy:
         for delta in engine.step():
-            print(delta.text, end="", flush=True)
+            print(delta.text, end="", file=terminal.for_replies(), flush=True)
     print()
     if completion.finish_reason == "length":
         _log.warning("the reply was cut off after %d tokens", len(completion.token_ids))
