@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from pydantic_core import from_json
+
 from glmjax.errors import InputError
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # the first is the one that GLM's templates read
@@ -117,8 +119,6 @@ def _parsed_arguments(text: str, where: str) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        from pydantic_core import from_json
-
         try:
             return from_json(text, allow_partial="trailing-strings")
         except (ValueError, TypeError):
