@@ -87,7 +87,8 @@ class Tokenizer:
 
     def spell(self, token_ids: Iterable[int]) -> str:
         """The text with every special token."""
-        return self._backend.decode([int(i) for i in token_ids], skip_special_tokens=False)
+        # Unlike `decode`, this lets other threads run meanwhile.
+        return self._backend.decode_batch([[int(i) for i in token_ids]], skip_special_tokens=False)[0]
 
     def token_bytes(self, token_id: int) -> bytes:
         """One token's UTF-8, which may begin or end inside a character."""
