@@ -195,6 +195,8 @@ def test_spellings_of_an_assistant_turn(template, message, expected):
         ([{"role": "assistant", "tool_calls": {}}], "messages[0].tool_calls must be a list"),
         (calling(arguments="{}"), "messages[0].tool_calls[0] needs a function with a name"),
         (calling(name="f", arguments="{a"), "messages[0].tool_calls[0] has arguments that are not valid JSON"),
+        (calling(name="f", arguments='{"a": "x" "b": 2}'), "has arguments that are not valid JSON"),
+        (calling(name="f", arguments='{"a": 1} {"b": 2}'), "has arguments that are not valid JSON"),
         (calling(name="f", arguments="[]"), "messages[0].tool_calls[0] has arguments that are not a JSON object"),
     ],
 )

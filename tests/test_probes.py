@@ -196,9 +196,11 @@ def test_a_report_goes_on_past_failures_and_names_nobody(probes_as, monkeypatch,
     assert [each for each in ("HF_TOKEN", "777", "KFD node 0", "grace", str(tmp_path)) if each in text] == []
 
 
-def test_a_report_hides_whose_model_it_is():
+def test_a_report_hides_whose_model_it_is_and_keeps_versions(monkeypatch):
+    monkeypatch.setenv("LOGNAME", "rocm")
     options = replace(EngineOptions(), model="grace/glm-tuned")
     assert report.anonymous("grace/glm-tuned, /opt/rocm/lib/x.so", options) == "glm-tuned, /opt/rocm/lib/x.so"
+    assert report.anonymous("rocm 7.0, RCCL 2.27.7.1", options) == "rocm 7.0, RCCL 2.27.7.1"
     assert report.anonymous("0.12.0.1 at 10.0.0.7.", replace(options, model=".")) == "0.12.0.1 at <address>."
 
 

@@ -3,8 +3,8 @@
 The templates skip what they do not recognise, so whatever they would lose is refused here.
 """
 
+import contextlib
 import itertools
-import json
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -117,12 +117,12 @@ def _parsed_arguments(text: str, where: str) -> object:
     """Of a call that was cut off, as much as there is: clients send a reply back as they got it."""
     text = _LONE_SURROGATE.sub(lambda found: found[1] or "\N{REPLACEMENT CHARACTER}", text)
     try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        try:
-            return from_json(text, allow_partial="trailing-strings")
-        except (ValueError, TypeError):
-            raise InputError(f"{where} has arguments that are not valid JSON: {error}") from error
+        return from_json(text)
+    except ValueError as error:
+        if str(error).startswith("EOF while parsing"):  # the partial parser would pass over damage too
+            with contextlib.suppress(ValueError):
+                return from_json(text, allow_partial="trailing-strings")
+        raise InputError(f"{where} has arguments that are not valid JSON: {error}") from error
 
 
 def _function(tool_or_call: dict[str, Any], where: str) -> Mapping[str, Any]:

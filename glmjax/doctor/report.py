@@ -24,8 +24,11 @@ _KFD_FIELDS = ("gfx_target_version", "simd_count", "num_xcc", "fw_version", "hiv
 _KFD_LINKS = {"2": "PCIe", "11": "xGMI"}
 _SYSTEM_FILES = {"rocm": "/opt/rocm/.info/version", "numa_balancing": "/proc/sys/kernel/numa_balancing"}
 _SETTINGS = re.compile(r"(XLA|JAX|TRITON|NCCL|RCCL|HIP|HSA|ROCR|ROCM|GPU|AMD|CUDA)_\w+|LD_LIBRARY_PATH")
+_NOBODY = {"rocm", "amd", "jax", "triton", "glmjax", "python", "linux", "nvidia"}  # as names in containers
 _SECRET = re.compile("KEY|TOKEN|SECRET|PASSWORD|CREDENTIAL|AUTH", re.IGNORECASE)
-_ADDRESS = re.compile(r"(?<![\w.])[1-9]\d{0,2}(\.\d{1,3}){3}(?![\w-]|\.\d)")  # unlike a version: 0.12.0.1, 5.15.167.4-1
+_ADDRESS = re.compile(
+    r"(?<![\w.])(?<![rn]ccl )[1-9]\d{0,2}(\.\d{1,3}){3}(?![\w-]|\.\d)", re.IGNORECASE
+)  # unlike a version: 0.12.0.1, 5.15.167.4-1
 # The folders of an absolute path, unless they are the system's or a package's.
 _OWN_FOLDERS = re.compile(
     r"(?<![\w./-])/(?:[^\n\"':]*?/(?:site|dist)-packages/|(?!(?:opt/rocm|dev|sys|proc)\b)(?:[^\s/\"':,]+/)+)"
@@ -64,7 +67,7 @@ def anonymous(text: str, options: EngineOptions) -> str:
     text = _OWN_FOLDERS.sub(".../", text.replace(f"{Path.home()}/", "/home/user/"))
     text = _ADDRESS.sub("<address>", text)
     names = {socket.gethostname(): "<host>", Path.home().name: "<user>", _login_name(): "<user>"}
-    for name in sorted(filter(None, names), key=len, reverse=True):
+    for name in sorted(filter(None, names.keys() - _NOBODY), key=len, reverse=True):
         text = re.sub(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", names[name], text)
     return text
 
