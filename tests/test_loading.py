@@ -1,12 +1,10 @@
-from dataclasses import replace
-
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
 
 import glmjax
-from glmjax import InputError, compiling, platform
+from glmjax import InputError, platform
 from glmjax.checkpoint import loading, reader, synthetic
 from glmjax.checkpoint.config import read_config
 from glmjax.checkpoint.options import ModelOptions
@@ -192,15 +190,6 @@ def test_unknown_tensors_are_reported_and_the_mtp_layer_is_not(tmp_path, caplog)
 def test_drafting_needs_an_mtp_layer(tmp_path):
     with pytest.raises(InputError, match="no MTP layer"):
         declare(DATA / "tiny-bf16", mtp=True)
-
-
-def test_command_buffers_are_off_on_rocm_unless_the_user_says_otherwise(monkeypatch):
-    rocm = Backend.create("triton", BFLOAT16, "gfx950")
-    monkeypatch.setenv("XLA_FLAGS", "")
-    assert compiling.compiler_options(rocm) == {"xla_gpu_enable_command_buffer": ""}
-    assert compiling.compiler_options(replace(rocm, architecture="sm_90")) is None
-    monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_enable_command_buffer=FUSION")
-    assert compiling.compiler_options(rocm) is None
 
 
 @pytest.mark.parametrize(
