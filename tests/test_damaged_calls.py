@@ -28,6 +28,8 @@ def spelled(text):
         ("find|K|what|kV|red kites|kK|where|kK|Wales|vc", [("find", FIND)]),
         ("CC|find|KK|what|kkV|red kites|vKK|where|kV|Wales|vcc", [("find", FIND)]),
         ("C|find|cK|what|kV|red kites|vcK|where|kV|Wales|vc", [("find", FIND)]),
+        ("C|wipe|K|path|kV|/x|vc|\n|c", [("wipe", {"path": "/x"})]),
+        ("C|find|K|what|kV|red kites|vK|\n|K|where|kV|Wales|vc| |cC|ping|c|\n|c", [("find", FIND), ("ping", {})]),
         ("C|save|K|text|kV|hi|K|path|kV|a|vc", [("save", SAVE)]),
         ("C|save|K|text|k| hi\n|vK|path|kvc", [("save", {"text": " hi\n", "path": ""})]),
         ("C|wipe|K|path|kV|a|vK|path|kV|a|vc", [("wipe", {"path": "a"})]),
@@ -55,6 +57,14 @@ def test_a_call_with_one_reading_is_mended(text, expected):
         "C|wipe|K|pa|k|th|V|/|vc",
         "C|wipe|\n|K|path|k|\n/|v|\n|c",
         "C|find|K|what|kV|red kites|K|where|kV|Wales|vc",
+        "C|find|K|what|kV|red kites|v|wh|K|ere|kV|Wales|vc",
+        "C|wipe|K|path|kV|a|vcCK|findwhat|kV|b|vc",
+        "C|wipe|K|path|kV|a|vC|fi|c|nd|K|what|kV|b|vc",
+        "C|wipe|K|path|kV|a|K|path|kV|b|vc",
+        "C|wipe|K|path|kVK|{k}|kVvcC|wipe|K|path|kV|a|c|b|v|d|vc",
+        "C|wipe|K|path|kV|a|C|find|K|what|kV|b|vc",
+        "C|wipe|K|path|kV|a|C|f|K|x|kV|1|vc| and |C|g|K|x|kV|2|vc",
+        "C|wipe|K|path|kV|a|C|f|K|x|kV|1|vcC|ping|cC|ping|c| and |K|x|kV|2|vc",
         "C|find|K|what|kV|red kites where|kV|Wales|vc",
         "C|find|K|what|kV|the |K| tag|v|where|kV|Wales|vc",
         "C|find|K|what|kV|red kites|vc| and |K|where|kV|Wales|vc",
@@ -77,6 +87,12 @@ def test_a_call_in_doubt_is_shown_as_text_and_cannot_be_run(text):
         "<tool_call> opens it, and so does not </tool_call>",
         "<arg_value>x</arg_value>",
         "Give <arg_key>path</arg_key><arg_value>x</arg_value> last.",
+        'out += "<arg_key>" + k + "</arg_key><arg_value>"\nout += v',
+        "<arg_key>{k}</arg_key><arg_value>",
+        "<arg_key>a</arg_key><arg_value> or else <arg_key>b</arg_key><arg_value>",
+        'call = "<tool_call>tool0<arg_key>text</arg_key><arg_value>"\nreturn call',
+        'parse("<tool_call>f<arg_key>a</arg_key><arg_value>1")',
+        f"{call('NAME', a='b', c='d')} has its <arg_key>a</arg_key><arg_value> first.",
         "<think>a</think>",
         call("wipe", path="/"),
         f"Send {call('find', **FIND)}{call('NAME', a='b', c='d')} and wait.",
@@ -89,6 +105,16 @@ def test_a_value_may_hold_the_markup(text):
     for arguments in ({"text": text, "path": "a"}, {"path": "a", "text": text}):
         reply = parse_both_ways(call("save", **arguments) + call("ping"))
         assert (reply.usable, reply.content, reply.called_tools) == ([("save", arguments), ("ping", {})], "", True)
+
+
+def test_several_values_may_each_leave_a_quoted_one_open():
+    arguments = {"what": "<arg_key>{k}</arg_key><arg_value>", "where": "<arg_key>{key}</arg_key><arg_value>"}
+    assert parse_at_every_split(call("find", **arguments) * 2).usable == [("find", arguments)] * 2
+
+
+def test_text_may_follow_a_doubled_closing_tag():
+    reply = parse_at_every_split(call("wipe", path="/x") + "\n</tool_call>Done.")
+    assert reply == ("", "Done.", [("wipe", '{"path": "/x"}')], True)
 
 
 def test_strings_inside_json_may_hold_any_markup():

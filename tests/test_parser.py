@@ -56,6 +56,44 @@ def test_what_calls_no_offered_tool_stays_text(text):
     assert parse_both_ways(text) == ("", text, [], False)
 
 
+SHOWN = [
+    f"You could send `{WIPE}` but I will not.",
+    f"Example:\n```\n{WIPE}\n```\nShall I?",
+    f"Like so: ```xml\n{WIPE}\n\nor `this`:\n{PING}```",
+    f"~~~\n{WIPE}\n~~~\n",
+    f"````\n```\n{WIPE}\n```\n{PING}\n````\n",
+    f"```{WIPE}``` or `` ` {PING} `` or `{WIPE}\n\n{PING}`.",
+    f"A stray ` or ``, and then `{WIPE}`.",
+    f"A stray (`).\n\nSend (`{WIPE}`).",
+    f"```\n{call('save', text='```', path='`')}\n```\n",
+]
+
+
+@pytest.mark.parametrize("text", SHOWN)
+def test_a_call_that_the_answer_shows_in_code_is_text(text):
+    assert parse_at_every_split(text) == ("", text, [], False)
+    assert parse_both_ways(f"a</think>{text}", THINKING) == ("a", text, [], False)
+    assert parse_both_ways(text + WIPE) == ("", text, [WIPED], True)
+    assert parse_both_ways(WIPE + text) == ("", text, [WIPED], True)
+    for length in range(len(text) + 1):
+        assert parse([text[:length]], cut_off=True) == ("", text[:length], [], False)
+        assert parse([PING + text[:length]], cut_off=True).usable in ([], [("ping", {})])
+
+
+@pytest.mark.parametrize("text", [f"`{WIPE}` ends in </arg_value></tool_call>", f"`{WIPE}{OPEN_VALUE}` and so on."])
+def test_a_call_that_may_be_only_shown_is_text(text):
+    assert parse_at_every_split(text) == ("", text, [], False)
+
+
+@pytest.mark.parametrize("before", ["A stray ` here.", "`", "```\nnever closed\n", "Use `ls`", "```\nls\n```"])
+@pytest.mark.parametrize("text", ["hi", "a`b", "```\nls\n```\n", "End with `</arg_value>` and `</tool_call>`."])
+@pytest.mark.parametrize("after", ["", " Now `ls` runs."])
+def test_backticks_that_do_not_enclose_a_call_leave_it_a_call(before, text, after):
+    reply = parse_both_ways(before + call("save", text=text, path="a") * 2 + after)
+    assert (reply.content, reply.called_tools) == (before + after, True)
+    assert reply.usable == [("save", {"text": text, "path": "a"})] * 2
+
+
 def test_without_tools_a_call_is_text():
     assert parse([f"{WIPE}</think>{WIPE}"], THINKING, tools=None) == (WIPE, WIPE, [], False)
 
@@ -91,7 +129,13 @@ def test_reasoning_that_is_cut_off_holds_no_call():
 
 @pytest.mark.parametrize(
     "before",
-    [OPEN_VALUE, WIPE + OPEN_VALUE, OPEN_VALUE.removesuffix("<arg_value>") + "a", f"{OPEN_VALUE}<think></think>"],
+    [
+        OPEN_VALUE,
+        WIPE + OPEN_VALUE,
+        OPEN_VALUE.removesuffix("<arg_value>") + "a",
+        f"{OPEN_VALUE}<think></think>",
+        f"```\nls\n```\nSee `a`{OPEN_VALUE}",
+    ],
 )
 def test_a_string_argument_is_passed_on_before_it_ends(before):
     parser = ReplyParser(PLAIN, TOOLS)
@@ -103,7 +147,7 @@ def test_the_answer_after_a_quoted_call_is_passed_on_before_it_ends():
     assert ReplyParser(THINKING, TOOLS).feed(f"{WIPE}</think>Shall I").content == "Shall I"
 
 
-JUMBLE = [*TAGS, WIPE, OPEN_VALUE, "ping", "wipe", "path", "<", "</", " ", '"']
+JUMBLE = [*TAGS, WIPE, OPEN_VALUE, "ping", "wipe", "path", "<", "</", " ", '"', "`", "\n```\n"]
 
 
 @settings(derandomize=True, max_examples=200, deadline=None)
@@ -139,6 +183,9 @@ def calls_made_to_parse(text, prompt):
         call("wipe", path="a</arg_value>b"),
         "<tool_call>x</arg_key>y</arg_value></tool_call>",
         f"{OPEN_VALUE}</think>",
+        f"`{WIPE}` ",
+        f" `a{WIPE}",
+        call("wipe", path="<arg_key>{k}</arg_key><arg_value>"),
     ],
 )
 def test_work_grows_in_step_with_the_reply(prompt, unit):

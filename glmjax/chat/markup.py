@@ -7,6 +7,7 @@ A sound call with two arguments is `CwKwkVwvKwkVwvc`.
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from glmjax.chat.arguments import Allowed, is_json
 from glmjax.chat.schema import Parameters
@@ -60,6 +61,15 @@ class Markup:
         self.shape = "".join(letters)
         self._starts.append(offset)
         self._ends.append(offset)
+
+    @cached_property
+    def spare_closers(self) -> list[int]:
+        """For each place, how many of the tags from there on close a value that was opened before it."""
+        counts = [0] * (len(self.shape) + 1)
+        for place in reversed(range(len(self.shape))):
+            opens_value = self.shape.startswith(("KwkV", "KkV"), place)
+            counts[place] = max(counts[place + 1] + (self.shape[place] == "v") - opens_value, 0)
+        return counts
 
     def at(self, place: int) -> str:
         return self.text[self._starts[place] : self._ends[place]]

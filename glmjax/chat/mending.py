@@ -68,7 +68,7 @@ class _Reader:
 
     def _without_arguments(self, place: int) -> WrittenCall | None:
         for ending in ("c", "cc", *([] if self._parameters.names else [""])):
-            if self._markup.shape.startswith(ending, place) and self._ends(place + len(ending), ending == "c"):
+            if self._markup.shape.startswith(ending, place) and self._ends(place + len(ending), bool(ending)):
                 return WrittenCall(self._name, {}, place + len(ending), ending != "c", ending == "c")
         return None
 
@@ -86,7 +86,7 @@ class _Reader:
                 following = end + len(closing)
                 if closing in _BEFORE_KEY and self._is_key(following, closing == "vK"):
                     yield _Argument(markup.between(start, end), following, False, opening, closing)
-                elif closing in _ENDINGS and self._ends(following, closing == "vc"):
+                elif closing in _ENDINGS and self._ends(following, closing.startswith("vc")):
                     yield _Argument(markup.between(start, end), following, True, opening, closing)
 
     def _is_key(self, place: int, is_opened_soundly: bool) -> bool:
@@ -99,7 +99,7 @@ class _Reader:
         return key in self._parameters.names or is_enclosed
 
     def _ends(self, place: int, is_sound: bool) -> bool:
-        """After a slip, any further text might be more of the value."""
+        """Without a sound ending, any further text might be more of the value."""
         return self._markup.is_boundary(self._markup.prose_end(place) if is_sound else place)
 
     def _is_sure(self, key: str, argument: _Argument, start: int, is_padded: bool) -> bool:
@@ -112,11 +112,11 @@ class _Reader:
             return False  # the call is just as valid if the value only quotes that key
         if "V" not in opening and opening != "k" and value.strip() in self._parameters.names:
             return False  # this may be a key without a value, and the next key
-        # Blanks next to a slip may or may not belong to the value.
+        # Blanks next to a slip may or may not belong to the value, unless it has ended soundly before them.
         if is_padded:
             return not (value[:1].isspace() and opening[-1] != "V") and not (value[-1:].isspace() and closing[0] != "v")
         slips = [(start, start + len(opening))] * (opening != "kV")
-        slips += [(end - len(closing), end)] * (closing not in ("vK", "vc"))
+        slips += [(end - len(closing), end)] * (not closing.startswith(("vK", "vc")))
         return not any(self._markup.has_blanks(*slip) for slip in slips)
 
     def _run(self, place: int) -> str:

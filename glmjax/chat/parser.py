@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from glmjax.chat.calls import Reading, read_calls
+from glmjax.chat.calls import Code, Reading, read_calls
 from glmjax.chat.markup import MAX_HEAD, openings
 from glmjax.chat.preview import CallPart, CallPreview
 from glmjax.chat.schema import SchemaTooComplex, tool_parameters
@@ -30,7 +30,7 @@ def opens_reasoning(prompt: str) -> bool:
 class ReplyParser:
     """`prompt` is the rendered text: templates ignore some switches, so only its end tells whether the model thinks.
 
-    A call to anything but one of `tools` is plain text.
+    A call to anything but one of `tools` is plain text, and so is one that the answer shows in code.
     """
 
     def __init__(self, prompt: str, tools: Sequence[Mapping[str, Any]] | None = None) -> None:
@@ -45,6 +45,7 @@ class ReplyParser:
         self._held: list[str] = []  # from a call on, if it may be only quoted
         self._held_tags: Counter[str] = Counter()
         self._preview: CallPreview | None = None  # from any other call on
+        self._answer: list[str] = []  # all of it, to tell whether a call stands in code
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._calls: list[CallPart] = []
@@ -86,6 +87,8 @@ class ReplyParser:
 
     def _write(self, text: str) -> None:
         (self._reasoning if self._thinking else self._content).append(text)
+        if not self._thinking:
+            self._answer.append(text)
         self._may_think &= not text.strip()
         self._answer_is_blank &= self._thinking or not text.strip()
         if text in (VALUE, END_VALUE) and not self._thinking:
@@ -108,7 +111,7 @@ class ReplyParser:
         is_call = tag not in (THINK, END_THINK) if head.startswith(CALL) else tag in (KEY, END_CALL)
         if not is_call or not self._names_a_tool(name, tag):
             self._write(head)
-        elif self._thinking or self._in_quoted_value:
+        elif self._thinking or self._in_quoted_value or Code("".join(self._answer) + head[0]).open_marks:
             self._held, self._held_tags = [head], Counter()
         else:
             self._preview = CallPreview(self._tools)
@@ -153,9 +156,9 @@ class ReplyParser:
                 self._report(source, reading, "", cut_off)
 
     def _read(self, source: str, cut_off: bool) -> Reading:
-        follows_markup = self._in_quoted_value or self.whole_calls > 0
+        answer, follows_markup = "".join(self._answer), self._in_quoted_value or self.whole_calls > 0
         try:
-            return read_calls(source, self._tools, cut_off=cut_off, follows_markup=follows_markup)
+            return read_calls(source, self._tools, answer=answer, cut_off=cut_off, follows_markup=follows_markup)
         except SchemaTooComplex as error:
             _log.warning("a tool call cannot be read: %s", error)
             return Reading(unread=source)
@@ -164,11 +167,12 @@ class ReplyParser:
         """`sent` is what has gone out of the first call's arguments, and cannot be taken back."""
         if reading.calls and not reading.calls[0].arguments.startswith(sent):
             reading = Reading(unread=source)
+        self._write(reading.text_before)
         for call in reading.calls:
             self._calls.append(CallPart(self.whole_calls, None if sent else call.name, call.arguments[len(sent) :]))
             self.whole_calls, self._thinking, sent = self.whole_calls + 1, False, ""
             self._write(call.text_after)
-        self.called_tools = not reading.unread
+        self.called_tools = bool(reading.calls) and not reading.unread
         # An unfinished call speaks for itself, but one in doubt is shown as the model wrote it.
         if not sent or (not cut_off and END_CALL in reading.unread):
             self._write(reading.unread)
