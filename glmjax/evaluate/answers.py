@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from importlib.metadata import version
 
-from glmjax.evaluate.choices import as_choice, choice_given
+from glmjax.evaluate.choices import as_choice, choice_given, is_formula
 from glmjax.evaluate.expressions import expression_given, is_mathematics, without_units
 from glmjax.evaluate.mathematics import are_equal
 from glmjax.evaluate.notation import UNITS, plain
@@ -15,7 +15,7 @@ from glmjax.evaluate.statements import Statements, statements_of
 __all__ = ["GRADER", "as_number", "grade"]
 
 # Raise the number with any change that can alter a verdict. Stored replies are then graded again.
-GRADER = f"glmjax 2, math-verify {version('math-verify')}"
+GRADER = f"glmjax 3, math-verify {version('math-verify')}"
 _MOST_EXTRA_CHARACTERS = 1000  # by which an answer may be longer than the expected one
 _QUANTITY = re.compile(rf"(.*\d) ?(?:{UNITS})(?:\^\{{?\d\}}?|/[a-z]+)?")
 
@@ -24,22 +24,42 @@ def grade(content: str, expected: str) -> tuple[str | None, bool]:
     """The reply's answer, and whether it is right."""
     longest = len(expected) + _MOST_EXTRA_CHARACTERS
     statements = statements_of(content, 2 * longest)  # so an answer that this cuts short is still too long
+    answer, correct = _by_kind(statements, expected, longest)
+    if not correct:  # whatever the rules for its kind make of it, the expected text itself is right
+        for stated in (content.strip(), statements.box or next(iter(statements.announced), "")):
+            if len(stated) <= longest and _is_same_text(stated, expected):
+                return stated, True
+    return answer, correct
+
+
+def _is_same_text(stated: str, expected: str) -> bool:
+    first, second = (plain(text).casefold().removesuffix(".") or text.strip() for text in (stated, expected))
+    return bool(first) and first == second
+
+
+def _by_kind(statements: Statements, expected: str, longest: int) -> tuple[str | None, bool]:
     if statements.box and len(statements.box) > longest:
         return statements.box, False
     if as_number(expected) is not None:
-        given, boxed = numbers_given(statements), bool(statements.box)
-        answer = ", ".join(dict.fromkeys(plainest(each) or each for each in given)) or None
-        is_readable = 0 < sum(map(len, given)) <= longest and len(set(given)) <= 3
-        return answer, is_readable and all(_is_number(each, plain(expected), boxed) for each in dict.fromkeys(given))
-    if letters := as_choice(expected):
+        readings = dict.fromkeys(tuple(numbers_given(statements, scaled=scaled)) for scaled in (True, False))
+        verdicts = [_by_value(given, plain(expected), longest, bool(statements.box)) for given in readings]
+        return max(verdicts, key=lambda verdict: verdict[1])
+    is_variable = is_formula(statements.box or "", expected)
+    if (letters := as_choice(expected)) and not is_variable:
         answer = choice_given(statements, letters)
         return answer, answer == letters
-    if is_mathematics(expected):
+    if is_variable or is_mathematics(expected):
         if (answer := expression_given(statements)) is None:
             return None, False
         return answer, len(answer) <= longest and are_equal(without_units(expected), answer)
     answer, correct = gives_phrase(statements, expected)
     return answer, correct or _only_lacks_the_unit(statements, expected)
+
+
+def _by_value(given: tuple[str, ...], expected: str, longest: int, boxed: bool) -> tuple[str | None, bool]:
+    answer = ", ".join(dict.fromkeys(plainest(each) or each for each in given)) or None
+    is_readable = 0 < sum(map(len, given)) <= longest and len(set(given)) <= 3
+    return answer, is_readable and all(_is_number(each, expected, boxed) for each in dict.fromkeys(given))
 
 
 def _is_number(given: str, expected: str, boxed: bool) -> bool:

@@ -21,6 +21,19 @@ _CHOSEN_AFTER = re.compile(r"\)? ?(?:(?:is|are) (?:the )?(?:correct|right|best|a
 _LABEL = re.compile(r"^[ (*-]*[A-J][).:]", flags=re.MULTILINE)
 _RETRACTION = re.compile(r"\b(?:wait|actually|no,|i mean|on second thought)", flags=re.IGNORECASE)
 
+# Matched at a letter. Beside a capital, a spaced dash or a slash is punctuation.
+_OPERAND = re.compile(
+    r"(?:(?<=[+^])|(?<=\+ )|(?<=\d[/*])|(?<=\}\{)|(?<=frac\{)|(?<=sqrt\{)).|.(?:\^| \+|[-/*]\d)"
+    r"|(?:(?<=[-/*])|(?<=\w - ))[a-z]|[a-z](?:[/*]| - \w\b)|[k-z]!"
+)
+
+
+def is_formula(box: str, expected: str) -> bool:
+    """Whether an expected small letter is a variable: the box holds mathematics, and names no option."""
+    text = plain(box)
+    is_labelled = re.search(r"^[a-j][).:]|(?<!\w)\([a-j]\)", text, flags=re.IGNORECASE)
+    return bool(re.fullmatch("[a-z]", plain(expected)) and re.search(r"[\d\\^+*/|<>!-]", text) and not is_labelled)
+
 
 def as_choice(expected: str) -> str | None:
     """Its letters in order, with commas, if the text is nothing else."""
@@ -31,13 +44,14 @@ def as_choice(expected: str) -> str | None:
 
 def choice_given(statements: Statements, expected: str) -> str | None:
     """In the form of `as_choice`; or joined by "or", if the reply does not decide."""
-    for line in [statements.box] if statements.box else statements.announced:
+    lines = [statements.box] if statements.box else statements.announced
+    for line in lines:
         if re.fullmatch("[A-J]{2,}", text := plain(line)):
             return ", ".join(sorted(text))
         if mentions := _mentions(text, expected):
             return mentions[-1 if _RETRACTION.search(text) else 0][0]
-        if statements.box or not line.endswith(":"):
-            return None
+    if statements.box or not all(line.endswith(":") for line in lines):
+        return None
     opening, ending = plain(statements.opening), plain(statements.ending)
     mentions = _mentions(ending, expected)
     for letters, before, after in reversed(mentions):
@@ -59,6 +73,8 @@ def _mentions(text: str, expected: str) -> list[tuple[str, str, str]]:
     groups: list[list[re.Match[str]]] = []
     for match in _LETTER.finditer(text):
         if match[0].upper() not in f"ABCDEFGHIJ{expected}" or _ARTICLE.match(text, match.start()):
+            continue
+        if _OPERAND.match(text, match.start()):
             continue
         if match[0].islower() and re.match(r" (?!or\b|and\b|is\b|because\b)[\w=]", text[match.end() :]):
             continue

@@ -21,12 +21,13 @@ _MATHEMATICS = re.compile(
 
 
 def is_mathematics(expected: str) -> bool:
-    """A date, a time or a name such as `C++` is not, though a parser would make a sum of it."""
+    """A date, a time or a name such as `C++` or `utf-8` is not, though a parser would make a sum of it."""
     text = plain(expected)
     is_quantity = re.fullmatch(r"[\d.,]+ ?(?:[a-z]{2,}(?:\^\{?\d\}?)?|[a-z]+/[a-z]+)| ?[\d.,]+ [a-z]", text)
     has_words = re.search(rf"[{UNSPACED}]|(?<![\\a-zA-Z{{])(?!and\b)[^\W\d_]{{4}}", text) and "\\" not in text
     is_product = re.fullmatch(r"\d+(?!st|nd|rd|th|[ap]m|[kcm][mgl]|ft|lb|oz)[a-z]{2,3}", text)
-    return bool(_MATHEMATICS.search(text)) and not has_words and bool(is_product or not is_quantity)
+    is_name = re.fullmatch(r"[a-z]{3}-[\d.]+[a-z]?", text)
+    return bool(_MATHEMATICS.search(text)) and not (has_words or is_name) and bool(is_product or not is_quantity)
 
 
 def expression_given(statements: Statements) -> str | None:

@@ -43,13 +43,14 @@ def are_equal(expected: str, given: str) -> bool:
 
 
 def _readable(latex: str) -> str:
-    """math-verify misreads `3 1/4`, `1e-7` and a repeating decimal."""
+    """math-verify misreads `3 1/4`, `2(9)`, `1e-7` and a repeating decimal."""
 
     def repeating(match: re.Match[str]) -> str:
         whole, fixed, period = match.groups()
         return rf"({whole}.{fixed}+\frac{{{period}}}{{{'9' * len(period)}{'0' * len(fixed)}}})".replace(".+", "+")
 
     latex = re.sub(r"(?<![\d.^_])(\d+) (\d+)/(\d+)", r"\1\\frac{\2}{\3}", latex)
+    latex = re.sub(r"(?<![\w.^])(\d+) ?(?=\([\d +*-]+\))", r"\1\\cdot ", latex)
     latex = re.sub(r"(\d+)\.(\d*)\\(?:overline|bar)\{(\d+)\}", repeating, latex)
     return re.sub(r"(\d\.\d+)e(?=[-+]?\d)", r"\1E", latex).replace("\n", " ")
 

@@ -4,7 +4,10 @@ import re
 import unicodedata
 
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"  # Thai, kana and Han set no spaces between words
-UNITS = r"[kcmn]?m|[km]?g|m?[lLs]|[ht]|hrs?|min|sec|mph|kph|ft|in|yd|mi|lbs?|oz|[VWJNACF]|k?Hz|kWh?|[KMGT][Bb]"
+UNITS = (
+    r"[kcdmnμ]?m|[kmμ]?g|m?[lLs]|[ht]|(?:hr|min|sec|day|wk|mo|yr|yd|lb|pc|pt|qt)s?|mp[hg]|kph|[rb]pm|ft|in|mi|oz|gal"
+    r"|cc|ha|mol|atm|psi|k?cal|eV|dB|[kM]?Pa|[km]?[VWJNA]|[CFK]|[kMG]?Hz|kWh|[KMGT][Bb]"
+)
 REASONS = r"because|since|as|which|whereas|while|unlike|given|因为"
 NEGATIONS = r"\b(?:not|cannot|never|neither|nor|rather than|instead of)\b|n't\b|不是|不选|并非|而非"
 
@@ -32,7 +35,8 @@ _AFTER_NFKC = [
     (r"\\([%&#])", r"\1"),
     (r"\\[dt]frac", r"\\frac"),
     (r"(?:√|\\?sqrt) ?\(((?:[^()]|\([^()]*\))*)\)|√ ?(\d+(?:\.\d+)?|[a-z])", r"\\sqrt{\1\2}"),
-    (r"(?<![\\a-zA-Z])(?:(?:sin|cos|tan|log|ln|exp)(?=[({])|pi\b(?! [a-z]{2}))", r"\\\g<0>"),
+    (r"∛ ?(\d+(?:\.\d+)?)", r"\\sqrt[3]{\1}"),
+    (r"(?<![\\a-zA-Z])(?:(?:sin|cos|tan|log|ln|exp)(?=[({]| \d++(?! [a-z]))|pi\b(?! [a-z]{2}))", r"\\\g<0>"),
     (r"[^\S\n]+", " "),
     (r" \^", "^"),
 ]

@@ -35,6 +35,7 @@ from glmjax.evaluate.items import split_reasoning
         ("about .5", "0.5"),
         ("Wait...5", "5"),
         ("3/4", "0.75"),
+        ("She makes 9 * 2 = $<<9*2=18>>18 a day.", "18"),
         ("100", "100"),
         ("-0.0", "0"),
         ("**Answer:** 42 (in 7 days)", "42"),
@@ -107,7 +108,7 @@ NUMBERS = {
         ],
         [r"\boxed{2\sqrt{3}}", r"\boxed{2\pi}", r"\boxed{2^{10}}", r"\boxed{2x}", r"\boxed{2 x}", r"\boxed{2ab}"],
         [r"\boxed{2, 3}", r"\boxed{2 3}", r"\boxed{x > 2}", r"\boxed{x \ge 2}", r"\boxed{\pm 2}", r"\boxed{2:30}"],
-        [r"\boxed{2\text{ million}}", r"\boxed{2\text{ hours }30\text{ minutes}}", r"\boxed{2.0000001}", "2k"],
+        [r"\boxed{2E6}", r"\boxed{2\text{ hours }30\text{ minutes}}", r"\boxed{2.0000001}", "2k"],
         [r"It is $\sqrt{2}$.", "The answer is 2√3.", "It is 3²", "It is CO2", r"\boxed{\text{none}} of the 2"],
         [r"$\boxed{3}$ or $\boxed{2}$", r"\boxed{x = 3 \text{ or } x = 2}", "It is 3 or 2.", "The answer is 2 or 3."],
         ["The answer is 2 eggs or 3 eggs", "It takes 1-2 days", "It is 3, not 2.", "What is 1 + 1?", "1/0"],
@@ -222,9 +223,96 @@ TEXTS = {
     r"5\text{ apples}": ([r"\boxed{5}", "5 apples"], ["6 apples"]),
     "?": (["?"], ["!"]),
 }
+HEADINGS = {
+    "260": (["### Final Answer\nTogether, the 3 farmers have **260** sheep."], ["## Answer\n3\nof the 260"]),
+    "18": (
+        [
+            "## Answer\n\n**Step 1:** She has 16 eggs.\n\n**Step 2:** 9 \u00d7 2 = 18\n\nShe makes **$18**.",
+            *("## Answer\n\n1. Eggs left: 9\n2. She makes $18.", "**Answer:** She sells 9 eggs and makes **$18**."),
+            *("## Answer\nShe makes **$18** from 9 eggs.", "**Answer:**\n\n**Step 1:** 9 eggs\nShe makes $18."),
+            *("Maybe the answer is 9.\n## Final Answer\nIn 1 day she makes $18.", "Answer: 18, from **9** eggs"),
+            *("The answer is not **20**, it is 18.", "Answer: She has 18 because she ate **3**."),
+        ],
+        ["Answer: She has 9 or **18**.", "Answer: She has **18** or 9.", "Answer: She sells 18 eggs for **$36**."],
+    ),
+    "B": (["A) no\nB) yes\n## Answer\n**B. It is the gas that we breathe**\nA is not."], ["## Answer\nA\nB is close."]),
+    "Paris": (["Let me think.\n## Answer\nThe capital of France is Paris.\n\nIt lies on the Seine."],),
+}
+ASIDES = {
+    "7": (
+        [
+            "The answer is 7.\n\nNote: if we rounded down, the answer would be 6.",
+            *("The answer is **7**. A common wrong answer is 6.", "Answer: 7\nThe answer would be 6 if we rounded."),
+            *("The answer is 6. Wait, the answer is 7.", "The answer is 6. Wait. If we count Tom, the answer is 7."),
+            "The answer is 7. She actually has 9. If not, the answer would be 6.",
+            *("If we round up, the answer is 7, in 2 steps.", "The answer is 6? No. That is why the answer is 7."),
+        ],
+        ["The answer is 7. Wait, the answer is 6.", "The answer is 6. If we rounded up, the answer would be 7."],
+    ),
+    "18": (["The answer is 18.\n\nTo verify the answer: 18 / 2 = 9."], ["Answer: 9\nCheck the answer: 9 * 2 = 18"]),
+    "B": (
+        [
+            "The answer is B.\n\nIf X were true, the answer would be C.",
+            "Answer: B\n\nExplanation: The correct option is the one that names the organelle.",
+            *("Answer: B\n\nThis answer is consistent with the data.", "Answer: B\nThe answer is in the text."),
+        ],
+        ["Answer: B\nWait, the answer is C.", "Answer: B\nActually, the answer is none of these."],
+    ),
+    "Paris": (["Answer: Paris\n\nThis answer is well known."], ["Answer: Paris\nSorry, the answer is Lyon."]),
+}
+VARIABLES = {
+    "x": ([r"\boxed{x}", "The answer is $x$."], [r"\boxed{x^2}", r"\boxed{|x|}", "The answer is $x^2$."]),
+    "e": ([r"\boxed{e}", r"\boxed{e^1}"], [r"\boxed{e^2}", r"\boxed{1/e}", "Answer: 1/e"]),
+    "n": ([r"\boxed{n}"], [r"\boxed{n-1}", r"\boxed{\frac{n}{2}}", r"\boxed{n!}", "The answer is n - 1."]),
+    "i": ([r"\boxed{i}"], [r"\boxed{-i}", r"\boxed{1+i}", "The answer is -i."]),
+    "c": ([r"\boxed{(c)\ x^2}", r"\boxed{C}", "Answer: c) 1/2"], [r"\boxed{c^2}"]),
+    "C": (["Answer: C - 12 apples", r"\boxed{C: -1}"], [r"\boxed{C^2}"]),
+}
+WHOLE_BOXES = {
+    "2": (
+        [r"\boxed{2 cm}", r"\boxed{2cm}", r"\boxed{2\,m}", r"\boxed{2 eggs a day}", r"\boxed{2 (in total)}"],
+        [r"\boxed{2(xy+1)}", r"\boxed{2 (x+1)}", r"\boxed{2 (1+3)}", r"\boxed{2\,xy}", r"\boxed{2 ab}", r"\boxed{2t}"],
+        [r"\boxed{mn+2}", r"\boxed{2θ}", r"\boxed{∛2}", r"\boxed{ln 2}", r"\boxed{\operatorname{arctan} 2}"],
+        ["The answer is the square root of 2.", "The answer is 2 squared."],
+    ),
+    "4": (
+        ["The answer is 2 squared.", r"\boxed{xy = 4}", r"\boxed{∛64}", r"\boxed{4\text{ d}}"],
+        [r"\boxed{4 \text{ or more}}"],
+    ),
+    "6": ([r"\boxed{2(3)}", r"\boxed{\log_2 64}", r"\boxed{6 US dollars}"], [r"\boxed{2 (1+3)}"]),
+}
+UNITS = {
+    "5": ([r"\boxed{5 \text{ million}}", "The answer is $5 million.", "The answer is 5yrs"], ["Answer: 5,000,000"]),
+    "5000000": ([r"\boxed{5 \text{ million}}", "The answer is $5 million."], ["5"]),
+    "3": (["He has 3 hundred-dollar bills."], ["Answer: 3 million 500 thousand"]),
+    "300": (["The answer is 300K", "3 hundred"], ["He has 3 hundred-dollar bills."]),
+    "100": (["The answer is 100Pa"], ["The answer is 100xy"]),
+    "2": (["The answer is 2mol"], ["Answer: 2 hours, 30 minutes", "Answer: 2, 3 are the roots"]),
+    "10": (
+        ["The answer is 10, and 5 are left over.", "The answer is 10 apples, 5 more than before."],
+        ["The answer is 10, and 5.", "The answer is 10, or 5."],
+    ),
+}
+NAMES = {
+    "gpt-4": (["gpt-4", "The answer is GPT-4."], ["gpt-3", "-4"]),
+    "utf-8": (["utf-8", "The encoding is UTF-8."], ["utf-16"]),
+    "sha-1": (["Answer: sha-1"], ["Answer: sha-2"]),
+    "top-10": (["Answer: top-10"], ["Answer: -10"]),
+    "i/o": (["Answer: I/O"], ["Answer: O/I"]),
+    "Who are you?": (["Who are you?", "Answer: Who are you?"], ["Who is he?"]),
+}
+TABLES = NUMBERS, EXPRESSIONS, CHOICES, TEXTS, HEADINGS, ASIDES, VARIABLES, WHOLE_BOXES, UNITS, NAMES
 
 
-@pytest.mark.parametrize(("expected", "replies"), (NUMBERS | EXPRESSIONS | CHOICES | TEXTS).items())
+@settings(derandomize=True, deadline=None, database=None, max_examples=300)
+@given((st.text() | st.lists(st.sampled_from([*PIECES, "utf", "Who", "?"])).map("".join)).filter(str.strip))
+def test_the_expected_answer_itself_is_right(expected):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("glmjax.evaluate.answers.are_equal", lambda *_: False)
+        assert grade(expected, expected)[1]
+
+
+@pytest.mark.parametrize(("expected", "replies"), [case for table in TABLES for case in table.items()])
 def test_verdicts(expected, replies):
     right, *wrong = replies
     verdicts = dict.fromkeys(right, True) | {reply: False for group in wrong for reply in group}
