@@ -2,7 +2,8 @@
 
 import dataclasses
 
-from glmjax.chat.parser import END_THINK, THINK, opens_reasoning
+from glmjax.chat.parser import opens_reasoning
+from glmjax.chat.tags import END_THINK, THINK
 from glmjax.params import ReplyParams, SamplingParams
 
 

@@ -15,20 +15,20 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from glmjax.chat.control import MARK, ChatPrompt, ControlTokens
 from glmjax.chat.messages import REASONING_FIELDS, normalize_messages, normalize_tools
-from glmjax.chat.parser import END_THINK, THINK, opens_reasoning
+from glmjax.chat.parser import opens_reasoning
+from glmjax.chat.tags import CALL_TAGS, END_THINK, THINK
 from glmjax.errors import InputError
 from glmjax.textfiles import read_json_object, read_text
 
 _NOT_ASCII = re.compile(f"[^\0-~{MARK}]")  # a mark has to reach the tokenizer
-# A model may write these as it reasons, so they go back as it wrote them. Inside the think block they end nothing.
-_CALL_TAGS = [f"<{slash}{name}>" for name in ("tool_call", "arg_key", "arg_value") for slash in ("", "/")]
 
 
 class ChatTemplate:
     """`chat_template.jinja`, or failing that the `chat_template` of `tokenizer_config.json`."""
 
     def __init__(self, folder: Path, control: ControlTokens) -> None:
-        self._control, self._control_in_reasoning = control, control.without(_CALL_TAGS)
+        # A model may write a call's tags as it reasons. They go back as it wrote them, and end nothing there.
+        self._control, self._control_in_reasoning = control, control.without(CALL_TAGS)
         settings_path, template_path = folder / "tokenizer_config.json", folder / "chat_template.jinja"
         settings = read_json_object(settings_path) if settings_path.exists() else {}
         if template_path.exists():

@@ -10,15 +10,12 @@ from pathlib import Path
 import tokenizers
 
 from glmjax.chat.control import MARK, ChatPrompt, ControlTokens
+from glmjax.chat.tags import TAGS
 from glmjax.errors import InputError
 from glmjax.textfiles import read_text
 
 # Reasoning and tool calls are parsed from the decoded text, so their tags must survive decoding.
-_KEPT_TAGS = frozenset(
-    f"<{slash}{name}>"
-    for name in ("think", "tool_call", "tool_response", "arg_key", "arg_value")
-    for slash in ("", "/")
-)
+_KEPT_TAGS = frozenset([*TAGS, "<tool_response>", "</tool_response>"])
 _TOKENIZER_FILE = "tokenizer.json"
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _MAX_CHARACTER_BYTES = 4
