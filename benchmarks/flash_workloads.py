@@ -10,7 +10,10 @@ from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend
 from pallas_kernels.gated_norm import gated_norm
 from pallas_kernels.history import Ring, Spans
 from pallas_kernels.hyper import Mixing, MixingRule, hyper_connect
-from pallas_kernels.kda import KDAInputs, KDAState, KDAWeights, kda, partition
+from pallas_kernels.kda.chunked import partition
+from pallas_kernels.kda.inputs import KDAInputs, KDAWeights
+from pallas_kernels.kda.reference import kda
+from pallas_kernels.kda.state import KDAState
 from pallas_kernels.linear import linear
 from pallas_kernels.paging import PAGE_SIZE, Rows
 from pallas_kernels.stacks import PER_CHANNEL, Layer, Vector, WeightFormat

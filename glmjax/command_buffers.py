@@ -38,7 +38,7 @@ class Setting(NamedTuple):
     @classmethod
     def of(cls, runtime: Runtime, devices: int) -> "Setting":
         splittable = max(count for count in (1, 2, 4, 8) if count <= devices)  # for the demo's heads
-        return cls(runtime.backend.architecture, runtime.backend.name, splittable)
+        return cls(runtime.backend.architecture.name, runtime.backend.kernels, splittable)
 
 
 class Verdict(NamedTuple):
@@ -50,7 +50,7 @@ def are_on(runtime: Runtime) -> bool:
     """Whether they are left to XLA. The first call for new versions runs the probe."""
     if forced is not None:
         return forced
-    if not runtime.backend.architecture.startswith("gfx") or jax.default_backend() != "gpu":
+    if runtime.backend.architecture.vendor != "amd" or jax.default_backend() != "gpu":
         return True
     return _settle(Setting.of(runtime, len(runtime.layout.mesh.local_devices)))
 

@@ -50,7 +50,7 @@ def compiler_options(runtime: Runtime) -> dict[str, Any]:
     with _one_probe:
         if not command_buffers.are_on(runtime):
             options |= NO_COMMAND_BUFFERS
-        elif runtime.backend.architecture.startswith("gfx"):
+        elif runtime.backend.architecture.vendor == "amd":
             options["xla_gpu_graph_min_graph_size"] = 2  # or the short runs between two loops stay single launches
             # One on a stream of its own costs four more calls, and ours have nothing to run beside.
             options["xla_gpu_disable_async_collectives"] = "ALLCOLLECTIVES"

@@ -14,7 +14,9 @@ from packaging.version import Version
 from glmjax import command_buffers, compiling, plugins
 from glmjax.errors import InputError, first_line
 from glmjax.model.decoder import Decoder
-from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend, Kernels, architecture_of
+from pallas_kernels.architecture import Architecture, architecture_of
+from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend, Kernels
+from pallas_kernels.catalog import create_backend
 
 _log = logging.getLogger(__name__)
 DEFAULT_GPU_SHARE = 0.9
@@ -41,14 +43,14 @@ def choose_backend(kernels: str, dtype: str, architecture: str | None = None) ->
     _check_choice("kernels", kernels, ["auto", *get_args(Kernels)])
     _check_choice("dtype", dtype, ["auto", "bfloat16", "float32"])
     architecture = architecture or architecture_of(jax.devices()[0])
-    on_gpu = architecture.startswith(("sm_", "gfx"))
+    on_gpu = Architecture.named(architecture).vendor is not None
     if kernels == "auto":
         kernels = "triton" if on_gpu and dtype != "float32" else "xla"
     if kernels == "triton" and not on_gpu and Version(triton.__version__) < Version("3.8"):
         raise InputError(f"without a GPU the triton kernels need Triton 3.8 or later, and this is {triton.__version__}")
     exact = dtype == "float32" or (dtype == "auto" and not on_gpu and kernels == "xla")
     try:
-        return Backend.create(cast(Kernels, kernels), FLOAT32 if exact else BFLOAT16, architecture)
+        return create_backend(cast(Kernels, kernels), FLOAT32 if exact else BFLOAT16, architecture)
     except ValueError as error:
         raise InputError(str(error)) from error
 
@@ -122,13 +124,13 @@ def start(declared: Decoder) -> None:
         "%d x %s, %s kernels, %s, %s latent cache",
         layout.mesh.size,
         backend.architecture,
-        backend.name,
+        backend.kernels,
         backend.dtype,
         declared.runtime.cache_dtype,
     )
     for part, window in declared.runtime.ptpc._asdict().items():
         if window:
             _log.info("PTPC for KDA's %s in prompt steps of %d to %d tokens", part, window[0], window[-1])
-    if backend.name != "xla" and jax.default_backend() == "cpu":
-        _log.warning("there is no GPU, so the %s kernels run in their interpreter, which is slow", backend.name)
+    if backend.kernels != "xla" and jax.default_backend() == "cpu":
+        _log.warning("there is no GPU, so the %s kernels run in their interpreter, which is slow", backend.kernels)
     command_buffers.are_on(declared.runtime)  # a probe needs memory, so it comes before the weights

@@ -1,4 +1,4 @@
-"""The operations of glmjax, one module each: a plain JAX reference, a Triton kernel and the function that picks one.
+"""The operations of glmjax. Each is declared by its reference in plain JAX, and has kernels registered under it.
 
 This package knows arrays, never models or requests. It is internal: its functions change with the kernels.
 """

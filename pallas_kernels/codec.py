@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Shaped, UInt8
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
+from pallas_kernels.operation import operation
 
 BLOCK, GROUP = 1024, 32
 _BLOCK, _GROUP, _GROUPS = tl.constexpr(BLOCK), tl.constexpr(GROUP), tl.constexpr(BLOCK // GROUP)
@@ -23,24 +24,28 @@ def block_bytes(bits: int) -> int:
 
 
 def encode(backend: Backend, values: Float[Array, "blocks 1024"], bits: int) -> UInt8[Array, "blocks bytes"]:
-    return _recode(backend, values[None], bits, encoded=True)
+    return recode(backend, values[None], bits, encoded=True)
 
 
 def add(backend: Backend, terms: UInt8[Array, "terms blocks bytes"], bits: int) -> UInt8[Array, "blocks bytes"]:
     """The sum is taken in FP32."""
-    return _recode(backend, terms, bits, encoded=True)
+    return recode(backend, terms, bits, encoded=True)
 
 
 def decode(backend: Backend, rows: UInt8[Array, "blocks bytes"], bits: int) -> Float[Array, "blocks 1024"]:
-    return _recode(backend, rows[None], bits, encoded=False)
+    return recode(backend, rows[None], bits, encoded=False)
 
 
-def _recode(backend: Backend, terms: Shaped[Array, "terms blocks _"], bits: int, *, encoded: bool) -> Array:
-    count, blocks, _ = terms.shape
-    if backend.kernels != "triton":
-        total = (_decoded(terms, bits) if terms.dtype == jnp.uint8 else terms.astype(jnp.float32)).sum(axis=0)
-        return _encoded(total, bits) if encoded else total.astype(backend.dtype)
-    tiles = backend.tiles("codec")
+@operation
+def recode(backend: Backend, terms: Shaped[Array, "terms blocks _"], bits: int, *, encoded: bool) -> Array:
+    """The sum of terms that are plain or encoded, in either form."""
+    total = (_decoded(terms, bits) if terms.dtype == jnp.uint8 else terms.astype(jnp.float32)).sum(axis=0)
+    return _encoded(total, bits) if encoded else total.astype(backend.dtype)
+
+
+@recode.register("triton")
+def _triton(backend: Backend, terms: Shaped[Array, "terms blocks _"], bits: int, *, encoded: bool) -> Array:
+    (count, blocks, _), tiles = terms.shape, backend.tiles("codec")
     return launch(
         backend,
         codec_kernel,

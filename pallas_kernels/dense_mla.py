@@ -20,6 +20,7 @@ from pallas_kernels.dense_plan import DensePlan
 from pallas_kernels.launcher import Output, Typed, launch
 from pallas_kernels.matmul import store_tile, tile_width
 from pallas_kernels.mla_values import expand_values
+from pallas_kernels.operation import operation
 from pallas_kernels.paging import CacheRef, PagedCache, first_slot
 from pallas_kernels.sparse_mla import NO_KEY, sparse_mla
 from pallas_kernels.stacks import Layer, Matrix
@@ -40,6 +41,7 @@ class HeadSizes(NamedTuple):
     VALUE: int
 
 
+@operation
 def dense_mla(
     backend: Backend,
     queries: Float[Array, "tokens heads nope+rope"],
@@ -59,15 +61,32 @@ def dense_mla(
 
     The kernel reads only the RoPE part of `absorbed`, as `prepare_mla` turned it.
     """
+    mixed = sparse_mla(backend, absorbed, selection.slots, lengths, cache, layer, kv_b.inputs, scale, pool)
+    forms = Forms() if values.codes is None else forms
+    dense = expand_values(backend, mixed, kv_b, values.shape[1] // queries.shape[1], forms)
+    return jax.tree.map(lambda new, old: jnp.where(plan.rows[:, None], new, old), dense, values)
+
+
+@dense_mla.register("triton")
+def _triton(
+    backend: Backend,
+    queries: Float[Array, "tokens heads nope+rope"],
+    absorbed: Float[Array, "tokens heads latent+rope"],
+    selection: Selection,
+    lengths: Int32[Array, " tokens"],
+    plan: DensePlan,
+    cache: PagedCache,
+    layer: Layer,
+    kv_b: Matrix,
+    scale: float,
+    pool: int,
+    values: Activations,
+    forms: Forms,
+) -> Activations:
     tokens, count, width = queries.shape
     rope = absorbed.shape[2] - kv_b.inputs
     heads = HeadSizes(count, width - rope, rope, kv_b.inputs, values.shape[1] // count)
     forms = Forms() if values.codes is None else forms
-    if backend.kernels == "xla":
-        mixed = sparse_mla(backend, absorbed, selection.slots, lengths, cache, layer, kv_b.inputs, scale, pool)
-        dense = expand_values(backend, mixed, kv_b, heads.VALUE, forms)
-        return jax.tree.map(lambda new, old: jnp.where(plan.rows[:, None], new, old), dense, values)
-
     tiles = backend.tiles("dense_mla", tokens=tokens, heads=count)
     results = launch(
         backend,

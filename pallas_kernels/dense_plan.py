@@ -16,6 +16,7 @@ from jaxtyping import Array, Int32
 from pallas_kernels.backend import Backend
 from pallas_kernels.history import Spans
 from pallas_kernels.launcher import Output, launch
+from pallas_kernels.operation import operation
 from pallas_kernels.paging import PAGE_SIZE, PagedCache, Rows
 from pallas_kernels.sparse_mla import selected_slots
 
@@ -37,7 +38,7 @@ class DensePlan:
 
 def key_room(backend: Backend, tokens: int, heads: int) -> tuple[int, int]:
     """The most keys that one sequence of a step may bring, and all, before padding. Zeros if no chunk is dense."""
-    if backend.kernels == "xla":
+    if backend.kernels != "triton":
         return 0, 0
     rule = backend.tiles("dense_prompts", tokens=tokens, heads=heads)
     reach = min(rule["most_keys"], rule["keys_per_query"] * tokens)
@@ -84,6 +85,7 @@ def _spread(counts: Int32[Array, " owners"], size: int) -> tuple[Int32[Array, " 
     return owners, places - starts[owners]
 
 
+@operation
 def selection_mask(
     backend: Backend,
     selected: Int32[Array, "tokens k"],
@@ -93,18 +95,24 @@ def selection_mask(
     pool: int,
 ) -> Int32[Array, "tokens reach/32"]:
     """A bit for each position that a dense row attends to, the lowest first. `selected` is as `sparse_mla` takes it."""
-    # Sequences that share a page have it at the same position.
-    page_count, first_slots = cache.data.shape[1] // PAGE_SIZE, plan.key_slots[::PAGE_SIZE]
-    pages = jnp.where(first_slots >= 0, first_slots // PAGE_SIZE, page_count)
-    first_positions = plan.key_positions[::PAGE_SIZE] // PAGE_SIZE * PAGE_SIZE
-    page_positions = jnp.zeros(page_count, jnp.int32).at[pages].set(first_positions, mode="drop")
-    (tokens, k), lengths = selected.shape, lengths * plan.rows
-    if backend.kernels == "xla":
-        slots = selected_slots(selected, lengths, pool)
-        positions = page_positions[slots // PAGE_SIZE] + slots % PAGE_SIZE
-        positions = jnp.where((slots >= 0) & (positions < lengths[:, None]), positions, plan.reach)
-        bits = jnp.zeros((tokens, plan.reach), bool).at[np.arange(tokens)[:, None], positions].set(True, mode="drop")
-        return jnp.packbits(bits, axis=1, bitorder="little").view(jnp.int32)
+    page_positions, lengths, tokens = _page_positions(plan, cache), lengths * plan.rows, len(selected)
+    slots = selected_slots(selected, lengths, pool)
+    positions = page_positions[slots // PAGE_SIZE] + slots % PAGE_SIZE
+    positions = jnp.where((slots >= 0) & (positions < lengths[:, None]), positions, plan.reach)
+    bits = jnp.zeros((tokens, plan.reach), bool).at[np.arange(tokens)[:, None], positions].set(True, mode="drop")
+    return jnp.packbits(bits, axis=1, bitorder="little").view(jnp.int32)
+
+
+@selection_mask.register("triton")
+def _triton(
+    backend: Backend,
+    selected: Int32[Array, "tokens k"],
+    lengths: Int32[Array, " tokens"],
+    plan: DensePlan,
+    cache: PagedCache,
+    pool: int,
+) -> Int32[Array, "tokens reach/32"]:
+    page_positions, lengths, tokens = _page_positions(plan, cache), lengths * plan.rows, len(selected)
     return launch(
         backend,
         mask_kernel,
@@ -114,10 +122,18 @@ def selection_mask(
         lengths=lengths,
         page_positions=page_positions,
         out=Output((tokens, plan.reach // 32), jnp.int32),
-        K=k,
+        K=selected.shape[1],
         POOL=pool,
         WORDS=plan.reach // 32,
     )["out"]
+
+
+def _page_positions(plan: DensePlan, cache: PagedCache) -> Int32[Array, " pages"]:
+    """Where each page starts in its sequence. Sequences that share a page have it at the same position."""
+    page_count, first_slots = cache.data.shape[1] // PAGE_SIZE, plan.key_slots[::PAGE_SIZE]
+    pages = jnp.where(first_slots >= 0, first_slots // PAGE_SIZE, page_count)
+    first_positions = plan.key_positions[::PAGE_SIZE] // PAGE_SIZE * PAGE_SIZE
+    return jnp.zeros(page_count, jnp.int32).at[pages].set(first_positions, mode="drop")
 
 
 @triton.jit

@@ -10,13 +10,14 @@ from pallas_kernels.activations import Activations, ActivationsRef
 from pallas_kernels.backend import Backend
 from pallas_kernels.grouping import Groups, GroupsRef, load_assignments, load_block, map_blocks
 from pallas_kernels.launcher import Output, launch
-from pallas_kernels.matmul import accumulated, contract, load_inputs, multiply_add, new_accumulator, project, store_tile
+from pallas_kernels.matmul import accumulated, load_inputs, multiply, multiply_add, new_accumulator, project, store_tile
 from pallas_kernels.matvec import row_terms
-from pallas_kernels.pallas import multiplies
+from pallas_kernels.operation import operation
 from pallas_kernels.router import Routing
 from pallas_kernels.stacks import Matrix, MatrixRef, matrix_entry
 
 
+@operation
 def expert_down(
     backend: Backend,
     hidden: Activations,
@@ -26,14 +27,25 @@ def expert_down(
     shared: Float[Array, "tokens width"] | None = None,
 ) -> Float[Array, "tokens width"]:
     """From the order of `groups` to the `weighted_sum` of each token. With blocks of one, that takes one launch."""
+
+    def one_block(expert: Int32[Array, ""], places: Int32[Array, " block"]) -> Float[Array, "block width"]:
+        return multiply(backend, jax.tree.map(lambda form: form[places], hidden), down, expert)
+
+    by_place = map_blocks(one_block, groups, backend.dtype)
+    outputs = jnp.zeros_like(by_place).at[groups.order].set(by_place, unique_indices=True)
+    return weighted_sum(backend, outputs.reshape(*routing.experts.shape, -1), routing, shared)
+
+
+@expert_down.register("triton")
+def _triton_expert_down(
+    backend: Backend,
+    hidden: Activations,
+    groups: Groups,
+    down: Matrix,
+    routing: Routing,
+    shared: Float[Array, "tokens width"] | None = None,
+) -> Float[Array, "tokens width"]:
     shape = (*routing.experts.shape, down.outputs)
-    if backend.pallas and multiplies(down.format):
-        from pallas_kernels.pallas import experts
-
-        return weighted_sum(backend, experts.expert_down(backend, hidden, groups, down).reshape(shape), routing, shared)
-    if backend.kernels == "xla":
-        return weighted_sum(backend, _down_reference(backend, hidden, groups, down).reshape(shape), routing, shared)
-
     hidden_ref = hidden.made_for(backend, down.format).ref(backend)
     if groups.block_size == 1:
         tiles = backend.tiles("down_and_sum", inputs=down.inputs, weight_bits=down.format.bits)
@@ -64,6 +76,7 @@ def expert_down(
     return weighted_sum(backend, outputs, routing, shared)
 
 
+@operation
 def weighted_sum(
     backend: Backend,
     outputs: Float[Array, "tokens per_token width"],
@@ -71,10 +84,17 @@ def weighted_sum(
     shared: Float[Array, "tokens width"] | None,
 ) -> Float[Array, "tokens width"]:
     """Each token's experts under their routing weights, plus the shared expert."""
-    if backend.kernels == "xla":
-        total = jnp.where(routing.experts[:, :, None] >= 0, outputs * routing.weights[:, :, None], 0).sum(axis=1)
-        return (total if shared is None else total + shared).astype(backend.dtype)
+    total = jnp.where(routing.experts[:, :, None] >= 0, outputs * routing.weights[:, :, None], 0).sum(axis=1)
+    return (total if shared is None else total + shared).astype(backend.dtype)
 
+
+@weighted_sum.register("triton")
+def _triton_weighted_sum(
+    backend: Backend,
+    outputs: Float[Array, "tokens per_token width"],
+    routing: Routing,
+    shared: Float[Array, "tokens width"] | None,
+) -> Float[Array, "tokens width"]:
     tokens, per_token, width = outputs.shape
     tiles = backend.tiles("weighted_sum", tokens=tokens)
     return launch(
@@ -89,17 +109,6 @@ def weighted_sum(
         PER_TOKEN=per_token,
         WIDTH=width,
     )["out"]
-
-
-def _down_reference(
-    backend: Backend, hidden: Activations, groups: Groups, down: Matrix
-) -> Float[Array, "assignments width"]:
-    def one_block(expert: Int32[Array, ""], places: Int32[Array, " block"]) -> Float[Array, "block width"]:
-        rows = jax.tree.map(lambda form: form[places], hidden).as_read_by(backend, down.format)
-        return contract("ti,oi->to", rows, down.dequantize(backend.dtype, expert))
-
-    by_place = map_blocks(one_block, groups, backend.dtype)
-    return jnp.zeros_like(by_place).at[groups.order].set(by_place, unique_indices=True)
 
 
 @triton.jit

@@ -10,9 +10,11 @@ from pallas_kernels.activations import Activations, ActivationsRef, Forms, store
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import launch
 from pallas_kernels.norm import normalize
+from pallas_kernels.operation import operation
 from pallas_kernels.stacks import WHOLE, Vector, load_vector
 
 
+@operation
 def gated_norm(
     backend: Backend,
     x: Float[Array, "tokens heads*width"],
@@ -23,10 +25,20 @@ def gated_norm(
 ) -> Activations:
     """All heads share `weight`, whose size is a head's."""
     tokens, width = len(x), weight.stack.shape[1]
-    if backend.kernels == "xla":
-        normed = normalize(x.reshape(tokens, -1, width), weight, eps).reshape(x.shape)
-        return forms.make(backend, normed * jax.nn.sigmoid(gate.astype(jnp.float32)))
+    normed = normalize(x.reshape(tokens, -1, width), weight, eps).reshape(x.shape)
+    return forms.make(backend, normed * jax.nn.sigmoid(gate.astype(jnp.float32)))
 
+
+@gated_norm.register("triton")
+def _triton(
+    backend: Backend,
+    x: Float[Array, "tokens heads*width"],
+    gate: Float[Array, "tokens heads*width"],
+    weight: Vector,
+    eps: float,
+    forms: Forms,
+) -> Activations:
+    tokens, width = len(x), weight.stack.shape[1]
     out = launch(
         backend,
         gated_norm_kernel,

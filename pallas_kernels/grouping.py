@@ -20,6 +20,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
+from pallas_kernels.operation import operation
 from pallas_kernels.stacks import Matrix
 
 
@@ -47,15 +48,15 @@ class Groups:
         return GroupsRef(self.order if self.block_size > 1 else self.blocks, self.blocks, self.per_token)
 
 
+@operation
 def group_by_expert(backend: Backend, experts: Int32[Array, "tokens per_token"], weights: Matrix) -> Groups:
     """For the experts that `weights` holds. Assignments to expert -1 are left out."""
-    (tokens, per_token), expert_count = experts.shape, weights.experts
-    if backend.kernels == "xla":
-        block_size = min(triton.next_power_of_2(triton.cdiv(2 * experts.size, expert_count)), 256)
-        if backend.pallas:  # a block is one side of a matrix tile
-            block_size = min(max(block_size, 16), 64)
-        return reference(experts, expert_count, block_size)
+    return sort_into_blocks(experts, weights.experts, fitting_block_size(experts.size, weights.experts))
 
+
+@group_by_expert.register("triton")
+def _triton(backend: Backend, experts: Int32[Array, "tokens per_token"], weights: Matrix) -> Groups:
+    (tokens, per_token), expert_count = experts.shape, weights.experts
     tiles = backend.tiles("group_by_expert", tokens=tokens, weight_bits=weights.format.bits)
     if tiles["block_m"] == 1:
         return Groups(jnp.arange(experts.size), experts.reshape(-1, 1), 1, per_token)
@@ -77,7 +78,11 @@ def _block_count(assignments: int, expert_count: int, block_size: int) -> int:
     return min(assignments, assignments // block_size + expert_count)
 
 
-def reference(experts: Int32[Array, "tokens per_token"], expert_count: int, block_size: int) -> Groups:
+def fitting_block_size(assignments: int, expert_count: int) -> int:
+    return min(triton.next_power_of_2(triton.cdiv(2 * assignments, expert_count)), 256)
+
+
+def sort_into_blocks(experts: Int32[Array, "tokens per_token"], expert_count: int, block_size: int) -> Groups:
     flat = jnp.where(experts < 0, expert_count, experts).reshape(-1)
     counts = jnp.bincount(flat, length=expert_count + 1)[:expert_count]
     starts = counts.cumsum() - counts

@@ -19,6 +19,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import InPlace, Output, launch
 from pallas_kernels.matmul import contract, tile_width
 from pallas_kernels.norm import normalize, normalize_row
+from pallas_kernels.operation import operation
 from pallas_kernels.stacks import (
     Matrix,
     MatrixRef,
@@ -50,6 +51,7 @@ class MixingRule(NamedTuple):
     ROUNDS: int
 
 
+@operation
 def hyper_connect(
     backend: Backend,
     streams: Float[Array, "tokens streams hidden"],
@@ -63,11 +65,37 @@ def hyper_connect(
     forms: Forms,
 ) -> tuple[Activations, Float[Array, "tokens streams hidden"], Mixing]:
     """Mixes `update` into the streams. Returns the next block's normed input, the streams, and that block's mixing."""
-    if backend.kernels == "xla":
-        streams = mixing.apply(streams, update)
-        collapsed, mixing = _pre_reference(backend, streams, projection, scale, base, rule)
-        return forms.make(backend, normalize(collapsed, norm_weight, rule.NORM_EPS)), streams, mixing
+    streams = mixing.apply(streams, update)
+    tokens, count, _ = streams.shape
+    flat = streams.reshape(tokens, -1)
+    inverse_rms = jax.lax.rsqrt(jnp.square(flat.astype(jnp.float32)).mean(axis=1) + rule.NORM_EPS)
+    projected = contract("oi,ti->ot", projection.dequantize(backend.dtype), flat) * inverse_rms
+    scales = scale.read().repeat(np.array([count, count, count * count]))
+    pre, post, carry = jnp.split(projected * scales[:, None] + base.read()[:, None], [count, 2 * count])
 
+    def normalized(matrices: Float[Array, "streams streams tokens"], axis: int) -> Array:
+        return matrices / (matrices.sum(axis, keepdims=True) + rule.EPS)
+
+    carry = normalized(jax.nn.softmax(carry.reshape(count, count, tokens), axis=1) + rule.EPS, 0)
+    carry = jax.lax.fori_loop(1, rule.ROUNDS, lambda _, matrices: normalized(normalized(matrices, 1), 0), carry)
+    collapsed = ((jax.nn.sigmoid(pre) + rule.EPS).T[:, :, None] * streams).sum(axis=1)
+    normed = forms.make(backend, normalize(collapsed, norm_weight, rule.NORM_EPS))
+    return normed, streams, Mixing(2 * jax.nn.sigmoid(post), carry)
+
+
+@hyper_connect.register("triton")
+def _triton(
+    backend: Backend,
+    streams: Float[Array, "tokens streams hidden"],
+    update: Float[Array, "tokens hidden"],
+    mixing: Mixing,
+    projection: Matrix,
+    scale: Vector,
+    base: Vector,
+    norm_weight: Vector,
+    rule: MixingRule,
+    forms: Forms,
+) -> tuple[Activations, Float[Array, "tokens streams hidden"], Mixing]:
     tokens, count, hidden = streams.shape
     tiles = backend.tiles("hyper_post", tokens=tokens)
     block_n, block_c = tile_width(hidden, most=tiles["block_n"]), tile_width(projection.outputs + 1)
@@ -108,30 +136,6 @@ def hyper_connect(
         BLOCK_C=block_c,
     )
     return Activations.written(results["out"]), posted["streams"], results["mixing"]
-
-
-def _pre_reference(
-    backend: Backend,
-    streams: Float[Array, "tokens streams hidden"],
-    projection: Matrix,
-    scale: Vector,
-    base: Vector,
-    rule: MixingRule,
-) -> tuple[Float[Array, "tokens hidden"], Mixing]:
-    tokens, count, _ = streams.shape
-    flat = streams.reshape(tokens, -1)
-    inverse_rms = jax.lax.rsqrt(jnp.square(flat.astype(jnp.float32)).mean(axis=1) + rule.NORM_EPS)
-    projected = contract("oi,ti->ot", projection.dequantize(backend.dtype), flat) * inverse_rms
-    scales = scale.read().repeat(np.array([count, count, count * count]))
-    pre, post, carry = jnp.split(projected * scales[:, None] + base.read()[:, None], [count, 2 * count])
-
-    def normalized(matrices: Float[Array, "streams streams tokens"], axis: int) -> Array:
-        return matrices / (matrices.sum(axis, keepdims=True) + rule.EPS)
-
-    carry = normalized(jax.nn.softmax(carry.reshape(count, count, tokens), axis=1) + rule.EPS, 0)
-    carry = jax.lax.fori_loop(1, rule.ROUNDS, lambda _, matrices: normalized(normalized(matrices, 1), 0), carry)
-    collapsed = ((jax.nn.sigmoid(pre) + rule.EPS).T[:, :, None] * streams).sum(axis=1)
-    return collapsed, Mixing(2 * jax.nn.sigmoid(post), carry)
 
 
 @triton.jit

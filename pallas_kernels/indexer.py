@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
+from pallas_kernels.operation import operation
 from pallas_kernels.paging import CacheRef, PagedCache, first_slot
 from pallas_kernels.rope import Rotary, rotate_rows
 from pallas_kernels.stacks import Layer, Vector, load_vector
@@ -23,6 +24,7 @@ class IndexQueries(NamedTuple):
     weights: Float[Array, "tokens heads"]  # with the vectors' scales and the softmax scale folded in
 
 
+@operation
 def prepare_index(
     backend: Backend,
     queries: Float[Array, "tokens heads width"],
@@ -35,17 +37,25 @@ def prepare_index(
     cache: PagedCache,
     layer: Layer,
 ) -> tuple[IndexQueries, PagedCache]:
-    if backend.pallas:
-        from pallas_kernels.pallas import indexer
+    keys, key_scales = quantize(backend, rotary.rotate(layer_norm(keys, norm_weight, norm_bias)))
+    index_queries = scaled_queries(backend, rotary.rotate(queries), head_weights)
+    return index_queries, cache.write(layer, slots, keys, key_scales)
 
-        norm = norm_weight, norm_bias
-        return indexer.prepare_index(backend, queries, keys, head_weights, *norm, rotary, slots, cache, layer)
+
+@prepare_index.register("triton")
+def _triton(
+    backend: Backend,
+    queries: Float[Array, "tokens heads width"],
+    keys: Float[Array, "tokens width"],
+    head_weights: Float[Array, "tokens heads"],
+    norm_weight: Vector,
+    norm_bias: Vector,
+    rotary: Rotary,
+    slots: Int32[Array, " tokens"],
+    cache: PagedCache,
+    layer: Layer,
+) -> tuple[IndexQueries, PagedCache]:
     tokens, heads, width = queries.shape
-    if backend.kernels == "xla":
-        keys, key_scales = quantize(backend, rotary.rotate(layer_norm(keys, norm_weight, norm_bias)))
-        index_queries = scaled_queries(backend, rotary.rotate(queries), head_weights)
-        return index_queries, cache.write(layer, slots, keys, key_scales)
-
     results = launch(
         backend,
         prepare_index_kernel,

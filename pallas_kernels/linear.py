@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 from pallas_kernels.activations import Activations, ActivationsRef
 from pallas_kernels.backend import FLOAT32, Backend
 from pallas_kernels.launcher import Output, launch
-from pallas_kernels.matmul import contract, project, project_halves, store_tile
-from pallas_kernels.stacks import WHOLE, Matrix, MatrixRef, matrix_entry
+from pallas_kernels.matmul import multiply, project, project_halves, store_tile
+from pallas_kernels.operation import operation
+from pallas_kernels.stacks import MXFP4, WHOLE, Matrix, MatrixRef, WeightFormat, matrix_entry
 
 
 def linear(
@@ -29,15 +30,24 @@ def sum_partials(
     return [terms[0] if len(terms) == 1 else terms.sum(axis=0).astype(dtype) for terms in partials]
 
 
+@operation
 def linear_partials(
     backend: Backend, x: Activations | Sequence[Activations], weights: Sequence[Matrix], dtype: np.dtype
 ) -> Sequence[Float[Array, "splits tokens outputs"]]:
     """Terms that sum to `linear`. With few tokens and few outputs, only splitting the inputs fills a GPU."""
-    pairs = list(zip([x] * len(weights) if isinstance(x, Activations) else x, weights, strict=True))
-    if backend.kernels == "xla":
-        return [_reference(backend, *pair).astype(dtype)[None] for pair in pairs]
+    return [multiply(backend, *pair).astype(dtype)[None] for pair in _pairs(x, weights)]
 
-    sources, source_of = _sources(backend, pairs)
+
+def _check_groups(name: str, weight: WeightFormat) -> None:
+    if weight.packed and weight != MXFP4:
+        raise ValueError(f"the sharding cuts the MXFP4 groups of {name}: split its inputs fewer ways")
+
+
+@linear_partials.register("triton", check=_check_groups)
+def _triton(
+    backend: Backend, x: Activations | Sequence[Activations], weights: Sequence[Matrix], dtype: np.dtype
+) -> Sequence[Float[Array, "splits tokens outputs"]]:
+    sources, source_of = _sources(backend, _pairs(x, weights))
     tokens, inputs = sources[0].shape
     outputs = sum(weight.outputs for weight in weights)
     block_scales = any(weight.format.input_group not in (None, WHOLE) for weight in weights)
@@ -71,8 +81,8 @@ def _sources(
     return [*sources.values()], tuple(order.index(id(forms[id(x), w.format.input_group])) for x, w in pairs)
 
 
-def _reference(backend: Backend, x: Activations, weight: Matrix) -> Float[Array, "tokens outputs"]:
-    return contract("ti,oi->to", x.as_read_by(backend, weight.format), weight.dequantize(backend.dtype))
+def _pairs(x: Activations | Sequence[Activations], weights: Sequence[Matrix]) -> list[tuple[Activations, Matrix]]:
+    return list(zip([x] * len(weights) if isinstance(x, Activations) else x, weights, strict=True))
 
 
 @triton.jit

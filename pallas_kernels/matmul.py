@@ -8,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.activations import ActivationsRef, input_scales, quantize_rows
+from pallas_kernels.activations import Activations, ActivationsRef, input_scales, quantize_rows
+from pallas_kernels.backend import Backend
 from pallas_kernels.matmul_fp4 import load_fp4_inputs, multiply_add_fp4
 from pallas_kernels.matvec import row_terms
-from pallas_kernels.stacks import MatrixRef, matrix_rows, scale_column, scale_rows
+from pallas_kernels.stacks import Matrix, MatrixRef, matrix_rows, scale_column, scale_rows
 
 
 def contract(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -21,6 +22,13 @@ def contract(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) ->
     if jax.default_backend() == "cpu":  # which lacks some BF16 products; widening changes no value
         a, b = a.astype(jnp.float32), b.astype(jnp.float32)
     return jnp.einsum(subscripts, a, b, precision=jax.lax.Precision.HIGHEST, preferred_element_type=jnp.float32)
+
+
+def multiply(
+    backend: Backend, x: Activations, weight: Matrix, expert: Int32[Array, ""] | None = None
+) -> Float[Array, "tokens outputs"]:
+    """The references' projection, in FP32."""
+    return contract("ti,oi->to", x.as_read_by(backend, weight.format), weight.dequantize(backend.dtype, expert))
 
 
 def tile_width(size: int, most: int | None = None) -> int:

@@ -14,11 +14,23 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.matmul import contract, tile_width
 from pallas_kernels.norm import normalize
+from pallas_kernels.operation import operation
 from pallas_kernels.paging import CacheRef, PagedCache, first_slot
 from pallas_kernels.rope import Rotary, rotate_rows
-from pallas_kernels.stacks import Layer, Matrix, MatrixRef, Vector, load_vector, matrix_entry, matrix_rows, scale_rows
+from pallas_kernels.stacks import (
+    Layer,
+    Matrix,
+    MatrixRef,
+    Vector,
+    WeightFormat,
+    load_vector,
+    matrix_entry,
+    matrix_rows,
+    scale_rows,
+)
 
 
+@operation
 def prepare_mla(
     backend: Backend,
     queries: Float[Array, "tokens heads nope+rope"],
@@ -36,20 +48,42 @@ def prepare_mla(
 
     Where `skipped` is 1, a query's latent part may be garbage.
     """
-    tokens, heads, _ = queries.shape
-    latent, has_rope = kv_b.inputs, rotary is not None
-    nope = queries.shape[2] - (keys.shape[1] - latent)
-    limit = float(ml_dtypes.finfo(cache.dtype).max) if cache.dtype.itemsize == 1 else None
-    if backend.kernels == "xla":
-        key_up = kv_b.dequantize(backend.dtype).reshape(heads, -1, latent)[:, :nope]
-        absorbed = contract("thn,hnc->thc", queries[..., :nope], key_up)
-        rotate = rotary.rotate if rotary else lambda nothing: nothing
-        queries = jnp.concatenate([absorbed, rotate(queries[..., nope:])], axis=-1)
-        keys = jnp.concatenate([normalize(keys[:, :latent], norm_weight, eps), rotate(keys[:, latent:])], axis=1)
-        keys = keys if limit is None else jnp.clip(keys, -limit, limit)
-        return queries.astype(backend.dtype), cache.write(layer, slots, keys)
+    latent, nope = kv_b.inputs, queries.shape[2] - (keys.shape[1] - kv_b.inputs)
+    key_up = kv_b.dequantize(backend.dtype).reshape(queries.shape[1], -1, latent)[:, :nope]
+    absorbed = contract("thn,hnc->thc", queries[..., :nope], key_up)
+    rotate = rotary.rotate if rotary else lambda nothing: nothing
+    queries = jnp.concatenate([absorbed, rotate(queries[..., nope:])], axis=-1)
+    keys = jnp.concatenate([normalize(keys[:, :latent], norm_weight, eps), rotate(keys[:, latent:])], axis=1)
+    keys = keys if (limit := _limit(cache)) is None else jnp.clip(keys, -limit, limit)
+    return queries.astype(backend.dtype), cache.write(layer, slots, keys)
 
-    tiles = backend.tiles("prepare_mla", tokens=tokens)
+
+def _limit(cache: PagedCache) -> float | None:
+    return float(ml_dtypes.finfo(cache.dtype).max) if cache.dtype.itemsize == 1 else None
+
+
+def _check_kv_b(name: str, weight: WeightFormat) -> None:
+    if weight.packed:
+        raise ValueError(f"{name} is MXFP4, which only the xla kernels can absorb")
+
+
+@prepare_mla.register("triton", check=_check_kv_b)
+def _triton(
+    backend: Backend,
+    queries: Float[Array, "tokens heads nope+rope"],
+    keys: Float[Array, "tokens latent+rope"],
+    kv_b: Matrix,
+    norm_weight: Vector,
+    eps: float,
+    rotary: Rotary | None,
+    slots: Int32[Array, " tokens"],
+    cache: PagedCache,
+    layer: Layer,
+    skipped: Int32[Array, " tokens"] | None = None,
+) -> tuple[Float[Array, "tokens heads latent+rope"], PagedCache]:
+    tokens, heads, _ = queries.shape
+    latent, nope = kv_b.inputs, queries.shape[2] - (keys.shape[1] - kv_b.inputs)
+    tiles, has_rope = backend.tiles("prepare_mla", tokens=tokens), rotary is not None
     block_n = tile_width(latent, min(tiles["block_n"], kv_b.format.input_group or tiles["block_n"]))
     query_programs = triton.cdiv(tokens, tiles["block_m"]) * heads * (triton.cdiv(latent, block_n) + has_rope)
     results = launch(
@@ -71,7 +105,7 @@ def prepare_mla(
         HEADS=heads,
         NOPE=nope,
         EPS=eps,
-        LIMIT=limit,
+        LIMIT=_limit(cache),
         BLOCK_N=block_n,
     )
     return results["out"], cache.written(results["cache"])

@@ -9,9 +9,11 @@ from pallas_kernels.activations import Activations, ActivationsRef, Forms, store
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import launch
 from pallas_kernels.matmul import contract, project, tile_width
+from pallas_kernels.operation import operation
 from pallas_kernels.stacks import Matrix, MatrixRef, matrix_entry
 
 
+@operation
 def expand_values(
     backend: Backend,
     mixed: Float[Array, "tokens heads latent"],
@@ -22,10 +24,20 @@ def expand_values(
 ) -> Activations:
     """Returns [tokens, heads * head_width], which may be garbage in the rows where `skipped` is 1."""
     tokens, heads, latent = mixed.shape
-    if backend.kernels == "xla":
-        value_up = kv_b.dequantize(backend.dtype).reshape(heads, -1, latent)[:, -head_width:]
-        return forms.make(backend, contract("thc,hvc->thv", mixed, value_up).reshape(tokens, -1))
+    value_up = kv_b.dequantize(backend.dtype).reshape(heads, -1, latent)[:, -head_width:]
+    return forms.make(backend, contract("thc,hvc->thv", mixed, value_up).reshape(tokens, -1))
 
+
+@expand_values.register("triton")
+def _triton(
+    backend: Backend,
+    mixed: Float[Array, "tokens heads latent"],
+    kv_b: Matrix,
+    head_width: int,
+    forms: Forms,
+    skipped: Int32[Array, " tokens"] | None = None,
+) -> Activations:
+    tokens, heads, latent = mixed.shape
     tiles = backend.tiles("expand_values", tokens=tokens)
     block_n = tile_width(head_width, most=tiles["block_n"])
     results = launch(

@@ -15,23 +15,33 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.indexer import IndexQueries
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.matmul import contract, tile_width
+from pallas_kernels.operation import operation
 from pallas_kernels.paging import PAGE_SIZE, CacheRef, PagedCache, Rows, RowsRef, first_slot, load_slots, scores_row
 from pallas_kernels.stacks import Layer
 
 _REFERENCE_KEYS = 2**22  # gathered at a time
 
 
+@operation
 def mqa_logits(
     backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCache, layer: Layer
 ) -> Float[Array, "tokens capacity"]:
     """Only the scores of the keys that a row sees whole are written: filling the rest would cost more than they do."""
-    if backend.pallas:
-        from pallas_kernels.pallas import indexer
 
-        return indexer.mqa_logits(queries, rows, cache, layer)
-    if backend.kernels == "xla":
-        return _reference(backend, queries, rows, cache, layer)
+    def one_row(row: tuple[IndexQueries, Int32[Array, " capacity"]]) -> Float[Array, " capacity"]:
+        query, slots = row
+        assert cache.scales is not None
+        products = contract("hd,nd->hn", query.vectors.astype(backend.dtype), cache.read(layer, slots, backend.dtype))
+        return (jax.nn.relu(products) * query.weights[:, None]).sum(axis=0) * cache.scales[layer.entry, slots]
 
+    slots = rows.slots(jnp.arange(rows.capacity)[None, :])
+    return jax.lax.map(one_row, (queries, slots), batch_size=max(_REFERENCE_KEYS // rows.capacity, 1))
+
+
+@mqa_logits.register("triton")
+def _triton(
+    backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCache, layer: Layer
+) -> Float[Array, "tokens capacity"]:
     tokens, heads, width = queries.vectors.shape
     tiles = backend.tiles("mqa_logits", tokens=tokens, per_sequence=rows.per_sequence or tokens)
     tile_rows = min(rows.per_sequence or tokens, tiles["rows"])
@@ -53,19 +63,6 @@ def mqa_logits(
         BLOCK_K=tile_width(max(width, 32)),
         BLOCK_N=PAGE_SIZE,
     )["out"]
-
-
-def _reference(
-    backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCache, layer: Layer
-) -> Float[Array, "tokens capacity"]:
-    def one_row(row: tuple[IndexQueries, Int32[Array, " capacity"]]) -> Float[Array, " capacity"]:
-        query, slots = row
-        assert cache.scales is not None
-        products = contract("hd,nd->hn", query.vectors.astype(backend.dtype), cache.read(layer, slots, backend.dtype))
-        return (jax.nn.relu(products) * query.weights[:, None]).sum(axis=0) * cache.scales[layer.entry, slots]
-
-    slots = rows.slots(jnp.arange(rows.capacity)[None, :])
-    return jax.lax.map(one_row, (queries, slots), batch_size=max(_REFERENCE_KEYS // rows.capacity, 1))
 
 
 @triton.jit

@@ -9,9 +9,11 @@ from jaxtyping import Array, Float
 from pallas_kernels.activations import Activations, ActivationsRef, Forms, row_columns, store_row
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
+from pallas_kernels.operation import operation
 from pallas_kernels.stacks import Vector, load_vector, rounded
 
 
+@operation
 def rms_norm(
     backend: Backend,
     x: Float[Array, "tokens width"],
@@ -21,10 +23,19 @@ def rms_norm(
     forms: Forms,
 ) -> tuple[Activations, Float[Array, "tokens width"]]:
     """Returns the norm of x + residual, and that sum."""
-    if backend.kernels == "xla":
-        total = x if residual is None else rounded(x.astype(jnp.float32) + residual, x.dtype)
-        return forms.make(backend, normalize(total, weight, eps)), total
+    total = x if residual is None else rounded(x.astype(jnp.float32) + residual, x.dtype)
+    return forms.make(backend, normalize(total, weight, eps)), total
 
+
+@rms_norm.register("triton")
+def _triton(
+    backend: Backend,
+    x: Float[Array, "tokens width"],
+    residual: Float[Array, "tokens width"] | None,
+    weight: Vector,
+    eps: float,
+    forms: Forms,
+) -> tuple[Activations, Float[Array, "tokens width"]]:
     tokens, width = x.shape
     results = launch(
         backend,

@@ -18,6 +18,7 @@ from pallas_kernels.launcher import Output, launch
 from pallas_kernels.linear import linear_partials
 from pallas_kernels.matvec import as_quantized, chunk_at, chunk_width, load_weights, multiply
 from pallas_kernels.norm import add_residual, rms_norm, store_norm
+from pallas_kernels.operation import operation
 from pallas_kernels.stacks import WHOLE, Matrix, MatrixRef, Vector, load_vector, matrix_entry
 
 _MOST_INPUTS = 8192  # that a program can hold
@@ -29,6 +30,7 @@ class Projected(NamedTuple):
     total: Float[Array, "tokens width"]
 
 
+@operation
 def norm_linear(
     backend: Backend,
     x: Float[Array, "tokens width"],
@@ -40,11 +42,25 @@ def norm_linear(
     forms: Forms | None = None,
 ) -> Projected:
     """Projects the norm of x + residual. With `forms`, which must serve these weights too, it returns the norm."""
+    normed, total = rms_norm(backend, x, residual, gain, eps, forms or Forms.read_by(backend, weights))
+    return Projected(linear_partials(backend, normed, weights, dtype), normed if forms else None, total)
+
+
+@norm_linear.register("triton")
+def _triton(
+    backend: Backend,
+    x: Float[Array, "tokens width"],
+    residual: Float[Array, "tokens width"] | None,
+    gain: Vector,
+    eps: float,
+    weights: Sequence[Matrix],
+    dtype: np.dtype,
+    forms: Forms | None = None,
+) -> Projected:
     tokens, width = x.shape
     in_blocks = not any(weight.format.packed or weight.format.input_group == WHOLE for weight in weights)
-    if backend.kernels == "xla" or tokens > 1 or width > _MOST_INPUTS or not in_blocks:
-        normed, total = rms_norm(backend, x, residual, gain, eps, forms or Forms.read_by(backend, weights))
-        return Projected(linear_partials(backend, normed, weights, dtype), normed if forms else None, total)
+    if tokens > 1 or width > _MOST_INPUTS or not in_blocks:  # in two launches
+        return norm_linear.reference(backend, x, residual, gain, eps, weights, dtype, forms)
 
     bits, outputs = min(weight.format.bits for weight in weights), sum(weight.outputs for weight in weights)
     tiles = backend.tiles("norm_linear", outputs=outputs, inputs=width, weight_bits=bits)

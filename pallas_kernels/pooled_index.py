@@ -16,6 +16,7 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.history import Ring, RingRef, Spans, load_looking_back, load_span, remember, ring_part
 from pallas_kernels.indexer import IndexQueries, layer_norm, layer_norm_rows, quantize, quantize_rows, scaled_queries
 from pallas_kernels.launcher import Output, launch
+from pallas_kernels.operation import operation
 from pallas_kernels.paging import CacheRef, PagedCache, Rows, RowsRef, first_slot
 from pallas_kernels.stacks import Layer, Vector, load_vector
 
@@ -26,6 +27,7 @@ class Pooling(NamedTuple):
     position_bias: Vector  # [pool, width], added to the gates
 
 
+@operation
 def prepare_pooled_index(
     backend: Backend,
     queries: Float[Array, "tokens heads width"],
@@ -41,16 +43,31 @@ def prepare_pooled_index(
     layer: Layer,
 ) -> tuple[IndexQueries, PagedCache, Ring]:
     """`slots` are the tokens' own: a pool's slot is any of its tokens' divided by the pool's size."""
-    tokens, heads, width = queries.shape
-    if backend.kernels == "xla":
-        raw = jnp.stack([keys, gates], axis=1)
-        pool_keys, pool_gates = jnp.unstack(open_pools.windows(layer, rows, spans, raw, rows.pool), axis=2)
-        shares = jax.nn.softmax(pool_gates + pooling.position_bias.read(), axis=1)
-        pooled = (shares * layer_norm(pool_keys, pooling.norm_weight, pooling.norm_bias)).sum(axis=1)
-        pool_slots = jnp.where(rows.lengths % rows.pool == 0, slots // rows.pool, -1)
-        cache = cache.write(layer, pool_slots, *quantize(backend, pooled))
-        return scaled_queries(backend, queries, head_weights), cache, open_pools.write(layer, rows, spans, raw)
+    raw = jnp.stack([keys, gates], axis=1)
+    pool_keys, pool_gates = jnp.unstack(open_pools.windows(layer, rows, spans, raw, rows.pool), axis=2)
+    shares = jax.nn.softmax(pool_gates + pooling.position_bias.read(), axis=1)
+    pooled = (shares * layer_norm(pool_keys, pooling.norm_weight, pooling.norm_bias)).sum(axis=1)
+    pool_slots = jnp.where(rows.lengths % rows.pool == 0, slots // rows.pool, -1)
+    cache = cache.write(layer, pool_slots, *quantize(backend, pooled))
+    return scaled_queries(backend, queries, head_weights), cache, open_pools.write(layer, rows, spans, raw)
 
+
+@prepare_pooled_index.register("triton")
+def _triton(
+    backend: Backend,
+    queries: Float[Array, "tokens heads width"],
+    keys: Float[Array, "tokens width"],
+    head_weights: Float[Array, "tokens heads"],
+    gates: Float[Array, "tokens width"],
+    pooling: Pooling,
+    rows: Rows,
+    spans: Spans,
+    slots: Int32[Array, " tokens"],
+    cache: PagedCache,
+    open_pools: Ring,
+    layer: Layer,
+) -> tuple[IndexQueries, PagedCache, Ring]:
+    tokens, heads, width = queries.shape
     results = launch(
         backend,
         pooled_index_kernel,

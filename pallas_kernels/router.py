@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
+from pallas_kernels.operation import operation
 from pallas_kernels.stacks import Vector, load_vector
 from pallas_kernels.top_k import ABSENT, as_rank
 
@@ -26,6 +27,7 @@ class RoutingRule(NamedTuple):
     SHARED: int  # further experts, numbered after the gate's, that every token gets with weight 1
 
 
+@operation
 def route(
     backend: Backend,
     logits: Float[Array, "splits tokens experts"],
@@ -34,9 +36,24 @@ def route(
     rule: RoutingRule,
 ) -> Routing:
     """The bias decides which experts are chosen and has no part in their weights. A length of 0 marks padding."""
-    if backend.kernels == "xla":
-        return _reference(logits.sum(axis=0), lengths, bias, rule)
+    scores, (_, tokens, routed) = jax.nn.sigmoid(logits.sum(axis=0)), logits.shape
+    _, experts = jax.lax.top_k(scores + bias.read(), rule.CHOSEN)
+    weights = jnp.take_along_axis(scores, experts, axis=1)
+    if rule.NORMALIZE:
+        weights /= weights.sum(axis=1, keepdims=True) + 1e-20
+    experts = jnp.concatenate([experts, jnp.tile(routed + jnp.arange(rule.SHARED), (tokens, 1))], axis=1)
+    weights = jnp.pad(weights * rule.SCALE, ((0, 0), (0, rule.SHARED)), constant_values=1)
+    return Routing(jnp.where(lengths[:, None] > 0, experts, -1), weights)
 
+
+@route.register("triton")
+def _triton(
+    backend: Backend,
+    logits: Float[Array, "splits tokens experts"],
+    lengths: Int32[Array, " tokens"],
+    bias: Vector,
+    rule: RoutingRule,
+) -> Routing:
     splits, tokens, experts = logits.shape
     shape = (tokens, rule.CHOSEN + rule.SHARED)
     return launch(
@@ -52,19 +69,6 @@ def route(
         SPLITS=splits,
         EXPERTS=experts,
     )["out"]
-
-
-def _reference(
-    logits: Float[Array, "tokens experts"], lengths: Int32[Array, " tokens"], bias: Vector, rule: RoutingRule
-) -> Routing:
-    scores, (tokens, routed) = jax.nn.sigmoid(logits), logits.shape
-    _, experts = jax.lax.top_k(scores + bias.read(), rule.CHOSEN)
-    weights = jnp.take_along_axis(scores, experts, axis=1)
-    if rule.NORMALIZE:
-        weights /= weights.sum(axis=1, keepdims=True) + 1e-20
-    experts = jnp.concatenate([experts, jnp.tile(routed + jnp.arange(rule.SHARED), (tokens, 1))], axis=1)
-    weights = jnp.pad(weights * rule.SCALE, ((0, 0), (0, rule.SHARED)), constant_values=1)
-    return Routing(jnp.where(lengths[:, None] > 0, experts, -1), weights)
 
 
 @triton.jit

@@ -14,12 +14,14 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.matmul import contract, tile_width
+from pallas_kernels.operation import operation
 from pallas_kernels.paging import CacheRef, PagedCache, first_slot
 from pallas_kernels.stacks import Layer
 
 NO_KEY = tl.constexpr(-1e30)  # finite, so a row or split without keys gives zeros and not NaN
 
 
+@operation
 def sparse_mla(
     backend: Backend,
     queries: Float[Array, "tokens heads latent+rope"],
@@ -36,9 +38,30 @@ def sparse_mla(
 
     The result may be garbage in the rows where `skipped` is 1.
     """
-    if backend.kernels == "xla":
-        return _reference(backend, queries, selected_slots(selected, lengths, pool), cache, layer, latent, scale)
 
+    def one_token(token: tuple[Float[Array, "heads latent+rope"], Int32[Array, " k"]]) -> Float[Array, "heads latent"]:
+        query, slots = token
+        keys = cache.read(layer, slots, backend.dtype)
+        scores = jnp.where(slots >= 0, contract("hd,kd->hk", query, keys) * scale, NO_KEY.value)
+        return contract("hk,kc->hc", jax.nn.softmax(scores).astype(backend.dtype), keys[:, :latent])
+
+    slots = selected_slots(selected, lengths, pool)
+    return jax.lax.map(one_token, (queries, slots), batch_size=512).astype(backend.dtype)
+
+
+@sparse_mla.register("triton")
+def _triton(
+    backend: Backend,
+    queries: Float[Array, "tokens heads latent+rope"],
+    selected: Int32[Array, "tokens k"],
+    lengths: Int32[Array, " tokens"],
+    cache: PagedCache,
+    layer: Layer,
+    latent: int,
+    scale: float,
+    pool: int = 1,
+    skipped: Int32[Array, " tokens"] | None = None,
+) -> Float[Array, "tokens heads latent"]:
     tokens, heads, width = queries.shape
     k = selected.shape[1]
     most_keys = k if pool == 1 else (k - 1) * pool
@@ -90,24 +113,6 @@ def selected_slots(
     slots = (selected[:, :, None] * pool + jnp.arange(pool)).reshape(len(selected), -1)
     counts = jnp.minimum(lengths // pool, whole_pools) * pool + lengths % pool
     return jnp.where(jnp.arange(slots.shape[1]) < counts[:, None], slots, -1)
-
-
-def _reference(
-    backend: Backend,
-    queries: Float[Array, "tokens heads latent+rope"],
-    selected: Int32[Array, "tokens k"],
-    cache: PagedCache,
-    layer: Layer,
-    latent: int,
-    scale: float,
-) -> Float[Array, "tokens heads latent"]:
-    def one_token(token: tuple[Float[Array, "heads latent+rope"], Int32[Array, " k"]]) -> Float[Array, "heads latent"]:
-        query, slots = token
-        keys = cache.read(layer, slots, backend.dtype)
-        scores = jnp.where(slots >= 0, contract("hd,kd->hk", query, keys) * scale, NO_KEY.value)
-        return contract("hk,kc->hc", jax.nn.softmax(scores).astype(backend.dtype), keys[:, :latent])
-
-    return jax.lax.map(one_token, (queries, selected), batch_size=512).astype(backend.dtype)
 
 
 @triton.jit

@@ -13,8 +13,8 @@ from pallas_kernels.grouping import Groups, GroupsRef, load_assignments, load_bl
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.matmul import (
     accumulated,
-    contract,
     load_inputs,
+    multiply,
     multiply_add,
     new_accumulator,
     project,
@@ -22,56 +22,49 @@ from pallas_kernels.matmul import (
     store_tile,
 )
 from pallas_kernels.matvec import row_terms
-from pallas_kernels.pallas import multiplies
+from pallas_kernels.operation import operation
 from pallas_kernels.stacks import Matrix, MatrixRef, matrix_entry
 from pallas_kernels.tiles import Tiles
 
 
+@operation
 def swiglu(
     backend: Backend, x: Activations, gate: Matrix, up: Matrix, forms: Forms, limit: float | None = None
 ) -> Activations:
     """silu(x @ gate.T) * (x @ up.T). A `limit` caps the first product, and clips the second on both sides."""
-    if backend.kernels == "xla":
-        return forms.make(backend, _reference(backend, x, gate, up, limit))
+    return forms.make(backend, activate(multiply(backend, x, gate), multiply(backend, x, up), limit))
+
+
+@swiglu.register("triton")
+def _triton_swiglu(
+    backend: Backend, x: Activations, gate: Matrix, up: Matrix, forms: Forms, limit: float | None = None
+) -> Activations:
     tokens = x.shape[0]
     tiles = backend.tiles("swiglu", tokens=tokens, outputs=gate.outputs, weight_bits=gate.format.bits)
     return _launch(backend, x, gate, up, forms, limit, None, tiles, tokens, triton.cdiv(tokens, tiles["block_m"]))
 
 
+@operation
 def expert_swiglu(
     backend: Backend, x: Activations, groups: Groups, gate: Matrix, up: Matrix, forms: Forms, limit: float | None = None
 ) -> Activations:
     """`swiglu` of each assignment's token under its expert, in the order of `groups`."""
-    if backend.pallas and multiplies(gate.format, up.format):
-        from pallas_kernels.pallas import experts
 
-        return forms.make(backend, experts.expert_swiglu(backend, x, groups, gate, up, limit))
-    if backend.kernels == "xla":
+    def one_block(expert: Int32[Array, ""], places: Int32[Array, " block"]) -> Float[Array, "block width"]:
+        rows = jax.tree.map(lambda form: form[groups.order[places] // groups.per_token], x)
+        return activate(multiply(backend, rows, gate, expert), multiply(backend, rows, up, expert), limit)
 
-        def one_block(expert: Int32[Array, ""], places: Int32[Array, " block"]) -> Float[Array, "block width"]:
-            tokens = groups.order[places] // groups.per_token
-            return _reference(backend, jax.tree.map(lambda form: form[tokens], x), gate, up, limit, expert)
+    return forms.make(backend, map_blocks(one_block, groups, backend.dtype))
 
-        return forms.make(backend, map_blocks(one_block, groups, backend.dtype))
+
+@expert_swiglu.register("triton")
+def _triton_expert_swiglu(
+    backend: Backend, x: Activations, groups: Groups, gate: Matrix, up: Matrix, forms: Forms, limit: float | None = None
+) -> Activations:
     tiles = backend.tiles("expert_swiglu", tokens=x.shape[0], weight_bits=gate.format.bits)
     # The grouping's rule sets the rows, and a tile of one row takes all its inputs at once.
     tiles = {**tiles, "block_m": groups.block_size, "splits": tiles["splits"] if groups.block_size > 1 else 1}
     return _launch(backend, x, gate, up, forms, limit, groups.ref(), tiles, groups.order.size, groups.block_count)
-
-
-def _reference(
-    backend: Backend,
-    x: Activations,
-    gate: Matrix,
-    up: Matrix,
-    limit: float | None,
-    expert: Int32[Array, ""] | None = None,
-) -> Float[Array, "tokens width"]:
-    gated, lifted = (
-        contract("ti,oi->to", x.as_read_by(backend, weight.format), weight.dequantize(backend.dtype, expert))
-        for weight in (gate, up)
-    )
-    return activate(gated, lifted, limit)
 
 
 def activate(

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import InPlace, Output, launch
+from pallas_kernels.operation import operation
 from pallas_kernels.paging import Rows, RowsRef, load_slots, scores_row
 
 ABSENT = tl.constexpr(-(2**31) + 1)  # ranks under every score
@@ -25,6 +26,7 @@ _MOST_CANDIDATES = tl.constexpr(2**14)  # that `_best` can count
 _GUESSES = tl.constexpr(14)
 
 
+@operation
 def top_k_slots(
     backend: Backend, scores: Float[Array, "tokens capacity"], rows: Rows, k: int
 ) -> Int32[Array, "tokens selected"]:
@@ -32,9 +34,21 @@ def top_k_slots(
 
     With pooled keys there is one more column: a row's unfinished pool has no score, and always follows the chosen.
     """
-    if backend.kernels == "xla":
-        return _reference(scores, rows, k)
+    scores = jnp.pad(scores, ((0, 0), (0, max(k - scores.shape[1], 0))))
+    complete = rows.lengths[:, None] // rows.pool
+    in_range = jnp.arange(scores.shape[1]) < complete
+    scores = jnp.where(in_range & ~jnp.isnan(scores), scores, -jnp.inf)
+    _, positions = jax.lax.top_k(jnp.where(scores == 0, 0.0, scores), k)  # -0.0 ties with 0.0
+    positions = jnp.sort(positions, axis=1)  # of a short row: 0 to k - 1, which covers an unfinished pool
+    if rows.pool > 1:
+        positions = jnp.concatenate([positions, jnp.maximum(complete, k)], axis=1)
+    return rows.slots(positions)
 
+
+@top_k_slots.register("triton")
+def _triton(
+    backend: Backend, scores: Float[Array, "tokens capacity"], rows: Rows, k: int
+) -> Int32[Array, "tokens selected"]:
     tokens, capacity = scores.shape
     block = max(triton.next_power_of_2(k), 32)
     tiles = backend.tiles("top_k", tokens=tokens, k=k)
@@ -59,18 +73,6 @@ def top_k_slots(
 
 def selection_width(k: int, pool: int) -> int:
     return k + (pool > 1)
-
-
-def _reference(scores: Float[Array, "tokens capacity"], rows: Rows, k: int) -> Int32[Array, "tokens selected"]:
-    scores = jnp.pad(scores, ((0, 0), (0, max(k - scores.shape[1], 0))))
-    complete = rows.lengths[:, None] // rows.pool
-    in_range = jnp.arange(scores.shape[1]) < complete
-    scores = jnp.where(in_range & ~jnp.isnan(scores), scores, -jnp.inf)
-    _, positions = jax.lax.top_k(jnp.where(scores == 0, 0.0, scores), k)  # -0.0 ties with 0.0
-    positions = jnp.sort(positions, axis=1)  # of a short row: 0 to k - 1, which covers an unfinished pool
-    if rows.pool > 1:
-        positions = jnp.concatenate([positions, jnp.maximum(complete, k)], axis=1)
-    return rows.slots(positions)
 
 
 @triton.jit

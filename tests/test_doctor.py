@@ -15,9 +15,11 @@ from glmjax import probing
 from glmjax.doctor import builds, probes
 from glmjax.doctor.comparison import Comparison
 from glmjax.doctor.distance import distances
-from glmjax.model.collectives import Peers
+from glmjax.model.stand_in import StandIn, ThoroughStandIn
 from pallas_kernels import norm
-from pallas_kernels.backend import BFLOAT16, Backend
+from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.catalog import create_backend
+from pallas_kernels.operation import Operation
 from pallas_kernels.paging import PagedCache
 from pallas_kernels.router import Routing
 from pallas_kernels.stacks import Layer
@@ -25,7 +27,7 @@ from tests.checkpoints import DATA
 from tests.command import glmjax
 from tests.models import edited_copy
 
-ROCM = Backend.create("triton", BFLOAT16, "gfx950")
+ROCM = create_backend("triton", BFLOAT16, "gfx950")
 SMALL_STEPS = ["--kernels", "triton", "--max-num-seqs", 1, "--max-num-batched-tokens", 8]
 
 
@@ -89,10 +91,8 @@ def test_a_wrong_row_shows_however_much_the_cache_holds():
 
 
 def test_steps_that_leave_an_operation_idle_do_not_dilute_its_error():
-    def attend(backend, x, skipped):
-        return x * (1.0 if backend.kernels == "xla" else 1.02)
-
-    comparison = Comparison()
+    attend, comparison = Operation(lambda backend, x, skipped: x), Comparison()
+    attend.register("triton")(lambda backend, x, skipped: 1.02 * x)
     for skipped in (0, *[1] * 8):
         comparison._both(attend, ROCM, jnp.ones((4, 8)), jnp.full(4, skipped))
     (finding,) = comparison.worst()
@@ -107,9 +107,8 @@ def test_one_rank_selects_for_every_row_in_shares_of_the_real_size():
         sizes.add(len(share))
         return 2 * share
 
-    assert (Peers((), 4).share_rows(work, (rows,), 8) != 2 * rows).any()
-    with Comparison().intercepting():
-        np.testing.assert_array_equal(Peers((), 4).share_rows(work, (rows,), 8), 2 * rows)
+    assert (StandIn((), 4).share_rows(work, (rows,), 8) != 2 * rows).any()
+    np.testing.assert_array_equal(ThoroughStandIn((), 4).share_rows(work, (rows,), 8), 2 * rows)
     assert sizes == {24}
 
 

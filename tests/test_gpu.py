@@ -22,10 +22,10 @@ from glmjax.checkpoint.locate import locate
 from glmjax.checkpoint.options import ModelOptions
 from glmjax.doctor.builds import build_all
 from glmjax.engine.options import EngineOptions
-from glmjax.engine.runner import Shape
 from glmjax.engine.setup import Setup
-from glmjax.engine.sizing import scratch_bytes
-from pallas_kernels.backend import BFLOAT16, FP8_OCP
+from glmjax.engine.sizing import Shape, scratch_bytes
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.launcher import gpu
 from tests.checkpoints import write_json, write_tensors
 from tests.command import glmjax as command

@@ -10,7 +10,8 @@ from glmjax.checkpoint.config import read_config
 from glmjax.checkpoint.options import ModelOptions
 from glmjax.model.moe import MixtureOfExperts
 from glmjax.model.weights import Linear
-from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend
+from pallas_kernels.backend import BFLOAT16, FLOAT32
+from pallas_kernels.catalog import create_backend
 from pallas_kernels.stacks import Layer
 from tests.checkpoints import DATA, dequantize_blocks, published, read_tensors, write_sparse_listing
 from tests.models import abstract_rank, edited_copy, exact_model
@@ -80,7 +81,7 @@ def test_router_biases_survive_bit_for_bit():
 def test_the_fp8_type_follows_the_architecture_and_every_byte_keeps_its_value(
     architecture, fp8, largest, tmp_path, monkeypatch
 ):
-    backend = Backend.create("xla", FLOAT32, architecture)
+    backend = create_backend("xla", FLOAT32, architecture)
     assert (backend.fp8.name, backend.fp8_max) == (fp8, largest)
 
     def every_finite_byte(tensors):  # 0x7F and 0xFF are NaN in a file
@@ -164,7 +165,7 @@ def test_bad_options_are_named(options, message, nothing_is_read):
 
 def test_a_gpu_without_tiles_is_refused_and_not_given_the_reference():
     with pytest.raises(ValueError, match="tiles for cpu, gfx942, gfx950, sm_90, not for sm_80; use the xla kernels"):
-        Backend.create("triton", BFLOAT16, "sm_80")
+        create_backend("triton", BFLOAT16, "sm_80")
 
 
 def test_weights_that_cannot_fit_are_refused(tmp_path, nothing_is_read):

@@ -13,7 +13,9 @@ from jax.sharding import AbstractDevice, AbstractMesh, use_abstract_mesh
 import glmjax
 from glmjax.doctor.builds import TARGETS, _read_amd, _read_nvidia
 from pallas_kernels.activations import Activations
-from pallas_kernels.backend import BFLOAT16, FLOAT32, FP8_OCP, Backend, architecture_of
+from pallas_kernels.architecture import FP8_OCP, architecture_of
+from pallas_kernels.backend import BFLOAT16, FLOAT32
+from pallas_kernels.catalog import create_backend
 from pallas_kernels.launcher.compiler import _target
 from pallas_kernels.paging import PAGE_SIZE, PagedCache, Rows
 from pallas_kernels.pallas import addressable, addressable_layers, check_experts
@@ -69,7 +71,7 @@ def lower(monkeypatch):
         return result
 
     def for_architecture(architecture, inputs):
-        backend, (name, kind) = Backend.create("pallas", BFLOAT16, architecture), DEVICES[architecture]
+        backend, (name, kind) = create_backend("pallas", BFLOAT16, architecture), DEVICES[architecture]
 
         def one_layer(index, rows, experts):
             queries, cache = write_index(backend, *index)
@@ -131,7 +133,10 @@ def test_fp8_arrays_of_2_to_4_gib_are_refused(lower):
 
 
 def test_spare_layers_make_a_cache_addressable():
-    assert [addressable_layers(layers, 2**27) for layers in (0, 16, 17, 32, 33, 40)] == [0, 16, 33, 33, 33, 40]
+    assert [
+        addressable_layers(create_backend("pallas", BFLOAT16, "cpu"), layers, 2**27)
+        for layers in (0, 16, 17, 32, 33, 40)
+    ] == [0, 16, 33, 33, 33, 40]
 
 
 def test_experts_in_other_formats_are_reported():
@@ -143,20 +148,20 @@ def test_experts_in_other_formats_are_reported():
 
 
 def test_pallas_is_refused_where_it_cannot_run(monkeypatch):
-    assert Backend.create("pallas", BFLOAT16, "gfx950").name == "pallas"
+    assert create_backend("pallas", BFLOAT16, "gfx950").kernels == "pallas"
     with pytest.raises(ValueError, match="the pallas kernels compute in bfloat16"):
-        Backend.create("pallas", FLOAT32, "cpu")
+        create_backend("pallas", FLOAT32, "cpu")
     for architecture in ("gfx942", "sm_80"):
         with pytest.raises(ValueError, match=f"FP8.*which {architecture} lacks"):
-            Backend.create("pallas", BFLOAT16, architecture)
+            create_backend("pallas", BFLOAT16, architecture)
     monkeypatch.setitem(sys.modules, "jax.experimental.pallas.triton", None)
     with pytest.raises(ValueError, match="need Pallas's Triton backend"):
-        Backend.create("pallas", BFLOAT16, "gfx950")
+        create_backend("pallas", BFLOAT16, "gfx950")
 
 
 @pytest.mark.gpu
 def test_data_past_4_gib_gives_the_result_that_it_gives_near_the_start():
-    backend, random = Backend.create("pallas", BFLOAT16, architecture_of(jax.devices()[0])), Random()
+    backend, random = create_backend("pallas", BFLOAT16, architecture_of(jax.devices()[0])), Random()
     inputs = Activations(random.normal(3, DEMO.hidden)), random_routing(random, DEMO, 3)
     gate, _, down = expert_stacks(random, DEMO, FP8_BLOCKS)
     far_gate, far_down = (replace(far, skipped=2 * far.skipped) for far in (gate.far().far(), down.far().far()))

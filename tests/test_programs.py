@@ -11,11 +11,14 @@ from jax.extend.core import Jaxpr, Var
 
 import pallas_kernels
 from glmjax.doctor.builds import TARGETS, build_all
+from glmjax.doctor.comparison import Comparison
 from glmjax.doctor.programs import declare_for, step_launches, traced_step
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.sizing import Shape, bytes_per_page, choose_sizes, scratch_bytes
 from glmjax.errors import InputError
-from pallas_kernels.backend import BFLOAT16, FP8_OCP
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.launcher.spec import Constant
 from pallas_kernels.stacks import MatrixRef
 from pallas_kernels.tiles import SHAPES, bundled_tables
@@ -109,12 +112,24 @@ def test_the_quick_all_reduce_builds(quick_sharding):
     assert [build.name for build in builds].count("codec_kernel") == 3
 
 
-def test_those_programs_hold_every_kernel(quick_sharding):
+def test_those_programs_hold_every_kernel_and_doctor_compares_each(quick_sharding, monkeypatch):
     models = rank("gfx950", sharding=quick_sharding), rank("gfx950", **FLASH, **DRAFTS), rank("gfx950", **FLASH, **PTPC)
-    steps = [PREFILL, Shape(64, 16, None)]
-    launches = [*(step_launches(*model, steps) for model in models), step_launches(*models[0], [Shape(1, 1, 1)])]
-    launched = {launch.name for each in launches for _, launch in each}
+    programs = [(*model, [PREFILL, Shape(64, 16, None)]) for model in models] + [(*models[0], [Shape(1, 1, 1)])]
+    launched = {launch.name for program in programs for _, launch in step_launches(*program)}
     assert launched == all_kernels() - {"quantize_kernel"}
+
+    comparison, compared = Comparison(), set()
+
+    def hear(operation, backend, *arguments, **keywords):
+        traced = jax.make_jaxpr(lambda: operation(backend, *arguments, **keywords) is None)
+        compared.update(launch.name for launch in launches_in(traced().jaxpr))
+        return operation(backend, *arguments, **keywords)
+
+    monkeypatch.setattr(comparison, "_both", hear)
+    for model, sizes, shapes in programs:
+        model.runtime = comparison.listening(model.runtime)
+        list(step_launches(model, sizes, shapes))
+    assert compared == launched
 
 
 def test_every_tile_table_has_a_last_rule_for_every_operation():

@@ -9,7 +9,8 @@ from jax.sharding import PartitionSpec
 import glmjax
 from glmjax import InputError
 from glmjax.sharding import Sharding
-from pallas_kernels.backend import BFLOAT16, Backend
+from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.catalog import create_backend
 from tests.checkpoints import DATA
 from tests.kernels.inputs import error
 from tests.test_sharding import collectives, last_logprobs, written
@@ -19,7 +20,7 @@ QUICK = "format_version: 1\nmesh: {tp: 8}\naxes: {heads: tp, mlp: tp, expert_mlp
 
 def summing(kernels, bits):
     """From each device's term to each device's result."""
-    layout, backend = Sharding.read("tp8").layout(), Backend.create(kernels, BFLOAT16, "cpu")
+    layout, backend = Sharding.read("tp8").layout(), create_backend(kernels, BFLOAT16, "cpu")
     specs = {"in_specs": PartitionSpec("tp"), "out_specs": PartitionSpec("tp"), "check_vma": False}
     return jax.jit(
         jax.shard_map(lambda x: layout.peers("heads").quick_sum(backend, x, bits), mesh=layout.mesh, **specs)

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import safetensors
 
-from glmjax.checkpoint.files import NUMPY_DTYPES, TensorFiles
+from glmjax.checkpoint.files import TensorFiles
+from glmjax.checkpoint.tensors import NUMPY_DTYPES
 from glmjax.errors import InputError
 from tests.checkpoints import (
     DATA,

@@ -69,7 +69,7 @@ def _describe(setup: Setup) -> dict[str, Any]:
     options, runtime, sizes = setup.options, setup.declared.runtime, setup.sizes
     in_force = {
         "dtype": str(runtime.backend.dtype),
-        "kernels": runtime.backend.name,
+        "kernels": runtime.backend.kernels,
         "kv_cache_dtype": str(runtime.cache_dtype),
         "max_model_len": sizes.max_model_len,
         "max_num_seqs": sizes.slots,

@@ -55,7 +55,7 @@ def prepare_steps(
 ) -> Callable[[], Measured]:
     """Compiles a prompt's last chunk, and decoding at each batch size. The result loads the model and times them."""
     pages, chunk = math.ceil(context / PAGE_SIZE) * max(batch_sizes), min(context, setup.sizes.token_budget)
-    compare = compare and setup.declared.runtime.backend.name != "xla"
+    compare = compare and setup.declared.runtime.backend.kernels != "xla"
     _check_room(setup, context, chunk, batch_sizes, pages, compare)
     if setup.declared.ranks > 1:
         raise InputError("bench step times one rank's sequences: use --shape, or `bench serve` for all the ranks")

@@ -45,8 +45,8 @@ def choose_runtime(
         backend = replace(backend, tile_table=under_file(backend.tile_table, tuned))
     if options.tile_table is not None:
         backend = replace(backend, tile_table=under_file(backend.tile_table, options.tile_table))
-    # Only gfx950 multiplies in 4 bits. Elsewhere, rounding activations to them would lose accuracy and gain nothing.
-    if config.quantization.fp4_activations and backend.architecture == "gfx950" and not backend.exact:
+    # Without an instruction for 4 bits, rounding activations to them would lose accuracy and gain nothing.
+    if config.quantization.fp4_activations and backend.architecture.scaled_mfma and not backend.exact:
         backend = replace(backend, fp4_activations=True)
     cache_dtype = platform.choose_cache_dtype(options.kv_cache_dtype, backend)
     ptpc = _ptpc_windows(options.ptpc_modules, config, layout, backend)
@@ -67,7 +67,7 @@ def report_choices(declared: Decoder) -> None:
         _log.info("MXFP4 weights meet %s activations", "MXFP4" if backend.fp4_activations else backend.dtype)
     if backend.kernels == "triton":
         _log.info("tiles from %s", backend.tile_table.source)
-    if backend.pallas:
+    if backend.kernels == "pallas":
         _check_pallas_experts(declared)
     if quick := declared.runtime.layout.quick:
         _log.info("all-reduces of %d bytes or more are rounded to INT%d", quick.min_bytes, quick.bits)

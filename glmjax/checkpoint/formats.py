@@ -7,7 +7,8 @@ from glmjax.checkpoint.tensors import NUMPY_DTYPES, TensorEntry, Tensors, split_
 from glmjax.errors import InputError
 from glmjax.model.config import ModelConfig
 from glmjax.model.weights import TensorSpec
-from pallas_kernels.backend import BFLOAT16, FP8_FNUZ
+from pallas_kernels.architecture import FP8_FNUZ
+from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.stacks import MXFP4, PER_CHANNEL, WeightFormat
 
 SCALE_BLOCK = (128, 128)

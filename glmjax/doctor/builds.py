@@ -66,10 +66,10 @@ def _inspect(specialization: Specialization, tokens: range) -> Build:
     except Exception as error:  # Triton's passes raise all kinds
         return Build(specialization, tokens, (f"does not build: {cause_of(error)}",))
 
-    target, shared = TARGETS[specialization.architecture], binary.metadata.shared
+    target, shared = TARGETS[specialization.architecture.name], binary.metadata.shared
     instructions, registers, spills = _read_amd(binary) if "amdgcn" in binary.asm else _read_nvidia(binary)
     problems = ["spills"] * (spills > 0 and not target.may_spill)
-    if shared > (room := compiler.SHARED_BYTES[specialization.architecture]):
+    if shared > (room := specialization.architecture.shared_bytes):
         problems.append(f"exceeds the {room // 1024} KiB of LDS")
     # Where it finds no instruction for a product, Triton widens the operands and says nothing.
     source, used = binary.asm["ttir"], " ".join(instructions)

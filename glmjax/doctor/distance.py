@@ -11,7 +11,7 @@ from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.codec import decode
 from pallas_kernels.history import Ring
 from pallas_kernels.indexer import IndexQueries
-from pallas_kernels.kda import KDAState
+from pallas_kernels.kda.state import KDAState
 from pallas_kernels.norm_linear import Projected
 from pallas_kernels.paging import PagedCache
 from pallas_kernels.router import Routing

@@ -47,7 +47,7 @@ def check_machine(options: EngineOptions, tell: Tell, *, with_times: bool = Fals
     passed["command buffers"] = buffers = _check_command_buffers(runtime, used, tell)
     subject = f"{options.shape or options.model}, {len(declared.config.layers)} layers"
     tell(f"\n{subject} on {runtime.backend.architecture}: each kernel against its reference")
-    if runtime.backend.pallas:
+    if runtime.backend.kernels == "pallas":
         tell("Only the indexer, its logits and the experts have Pallas kernels: the rest meet themselves.")
     passed["kernels"] = _check_kernels({"options": dataclasses.asdict(options), "command_buffers": buffers}, tell)
     if with_times:
@@ -101,7 +101,7 @@ def _check_command_buffers(runtime: Runtime, devices: int, tell: Tell) -> bool:
     remedy = f"Turn them off with XLA_FLAGS=--{command_buffers.FLAG}="
     if account.startswith("even without"):
         remedy = "Mend the other failures first, or report this."
-    elif runtime.backend.architecture.startswith("gfx"):
+    elif runtime.backend.architecture.vendor == "amd":
         remedy = "They stay off unless XLA_FLAGS sets them, which costs only speed. Try again after an upgrade."
     tell("\n" + labelled("command buffers", account if passed else f"FAILED: {account}\n{remedy}"))
     return passed

@@ -34,10 +34,10 @@ def check_kernels(setup: Setup) -> list[Finding]:
     if int(jnp.arange(1000).sum()) != 499500:  # or each kernel and its reference would agree on nothing at all
         raise RuntimeError("the device gets a plain sum wrong, so the references cannot be trusted")
     comparison = Comparison()
-    with comparison.intercepting():
-        engine = setup.start()
-        engine.runner.warm_up()
-        _run_every_shape(engine, longest)
+    setup.declared.runtime = comparison.listening(setup.declared.runtime)
+    engine = setup.start()
+    engine.runner.warm_up()
+    _run_every_shape(engine, longest)
     return comparison.worst()
 
 

@@ -43,7 +43,7 @@ class Setup:
             "sharding": options.sharding,
             "tensor_parallel_size": options.tensor_parallel_size,
             "dtype": str(runtime.backend.dtype),
-            "kernels": runtime.backend.name,
+            "kernels": runtime.backend.kernels,
             "kv_cache_dtype": str(runtime.cache_dtype),
             "kda_ptpc": ",".join(sorted(options.ptpc_modules)) or None,
             "fuse_shared_expert": None if options.fuse_shared_expert == "auto" else options.fuse_shared_expert,

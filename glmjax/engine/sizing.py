@@ -73,7 +73,7 @@ class Sizes:
 
 def choose_sizes(model: Decoder, options: EngineOptions, free_bytes: int | None) -> Sizes:
     """`model` need not have its weights yet. `free_bytes` is what they leave on a device, if that is known."""
-    on_cpu = model.runtime.backend.architecture == "cpu"
+    on_cpu = model.runtime.backend.architecture.name == "cpu"
     drafts, limit = options.drafts, model.config.max_position_embeddings
     token_budget = options.max_num_batched_tokens or max(
         256 if on_cpu else 8192, (options.max_num_seqs or 0) * (1 + drafts)
@@ -148,7 +148,7 @@ def scratch_bytes(model: Decoder, tokens: int, sampled_rows: int) -> int:
     per_token = values_per_token * backend.dtype.itemsize + 6 * 4 * config.index_topk
     sampling = 10 * 4 * config.vocab_size * max(sampled_rows, 64) * model.ranks
     reference = _REFERENCE_SCRATCH_BYTES if backend.kernels != "triton" else 0
-    reference += _SPARE_INDEX_BYTES * backend.pallas
+    reference += _SPARE_INDEX_BYTES * (backend.kernels == "pallas")
     reach, keys = key_room(backend, tokens, heads)
     expanded = heads * (config.qk_nope_head_dim + config.v_head_dim) + config.qk_rope_head_dim
     dense = keys * expanded * backend.dtype.itemsize + 2 * tokens * reach // 8  # and two masks
@@ -166,7 +166,7 @@ def _snapshot_count(model: Decoder, options: EngineOptions, memory: int, slots: 
         return min(1 << (max(int(_SNAPSHOT_SHARE * memory / each), 1).bit_length() - 1), 2 * _RETAINED * slots)
     if budget < each:
         raise InputError(f"state_cache_memory_bytes is {budget}, but one snapshot takes {each} on each device")
-    if budget > (limit := platform.host_bytes() if model.runtime.backend.architecture == "cpu" else memory):
+    if budget > (limit := platform.host_bytes() if model.runtime.backend.architecture.name == "cpu" else memory):
         raise InputError(f"state_cache_memory_bytes is {budget}, but only {max(limit, 0)} are free")
     return budget // each
 

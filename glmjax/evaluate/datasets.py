@@ -9,8 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 
 from glmjax.errors import InputError, first_line
-from glmjax.evaluate.answers import as_number
 from glmjax.evaluate.items import Item
+from glmjax.evaluate.numbers import as_number
 from glmjax.records import Record, convert_each, read_records, warn_of_unread
 from glmjax.textfiles import read_saved_text
 

@@ -3,7 +3,6 @@
 from flax import nnx
 from jaxtyping import Array, Float
 
-from glmjax.errors import InputError
 from glmjax.model.batch import Step
 from glmjax.model.cache import Cache
 from glmjax.model.config import ModelConfig
@@ -37,8 +36,7 @@ class SparseAttention(nnx.Module):
         self.kv_a_layernorm = scope.gain("kv_a_layernorm.weight", latent)
         self.kv_b_proj = scope.linear("kv_b_proj", heads * (nope + value), latent, split_outputs="heads")
         self.o_proj = scope.linear("o_proj", hidden, heads * value, split_inputs="heads")
-        if self.kv_b_proj.format.packed and scope.runtime.backend.kernels == "triton":
-            raise InputError(f"{scope.prefixes[0]}kv_b_proj is MXFP4, which only the xla kernels can absorb")
+        scope.require(prepare_mla, f"{scope.prefixes[0]}kv_b_proj", self.kv_b_proj.format)
 
     def __call__(
         self,

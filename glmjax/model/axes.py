@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple, get_args
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from glmjax.model.collectives import Peers
+from glmjax.model.stand_in import StandIn
 
 FileAxis = Literal["heads", "mlp", "expert_mlp", "experts", "vocab", "index_queries", "sequences"]
 AXES: tuple[FileAxis, ...] = get_args(FileAxis)
@@ -30,6 +31,7 @@ class Layout:
     sizes: tuple[tuple[str, int], ...]
     splits: tuple[tuple[FileAxis, tuple[str, ...]], ...]
     quick: QuickAllReduce | None = None
+    stand_in: type[StandIn] = StandIn
 
     def ways(self, axis: Axis | None) -> int:
         """Into how many parts the sharding cuts this axis."""
@@ -49,7 +51,7 @@ class Layout:
     def peers(self, axis: Axis | None, *, without: Axis | None = None) -> Peers:
         names = [name for name in self._names(axis) if name not in self._names(without)]
         present = tuple(name for name in names if self.mesh.shape[name] > 1)
-        return Peers(present, math.prod(dict(self.sizes)[name] for name in names))
+        return (Peers if present else self.stand_in)(present, math.prod(dict(self.sizes)[name] for name in names))
 
     def _names(self, axis: Axis | None) -> tuple[str, ...]:
         if axis == "moe":

@@ -14,7 +14,8 @@ from glmjax.model.runtime import Runtime
 from pallas_kernels.backend import Backend
 from pallas_kernels.dense_plan import DensePlan, plan_dense
 from pallas_kernels.history import Spans
-from pallas_kernels.kda import KDAState, Partition, partition
+from pallas_kernels.kda.chunked import Partition, partition
+from pallas_kernels.kda.state import KDAState
 from pallas_kernels.paging import Rows
 from pallas_kernels.rope import Rotary
 from pallas_kernels.stacks import Layer

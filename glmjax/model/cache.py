@@ -11,7 +11,7 @@ from glmjax.model.config import LayerPlan, ModelConfig
 from glmjax.model.runtime import Runtime
 from pallas_kernels.backend import FLOAT32
 from pallas_kernels.history import Ring
-from pallas_kernels.kda import KDAState
+from pallas_kernels.kda.state import KDAState
 from pallas_kernels.paging import PAGE_SIZE, PagedCache
 from pallas_kernels.pallas import addressable_layers
 
@@ -39,7 +39,7 @@ class Cache(NamedTuple):
         pages, slots = ranks * pages, ranks * slots
         attending, owners = (sum(plan.mixer == "mla" for plan in layers), sum(plan.indexer == "own" for plan in layers))
         tokens, pool, index_width = pages * PAGE_SIZE, config.index_kpool, config.index_head_dim
-        index_layers = addressable_layers(owners, tokens // ranks // pool * index_width) if backend.pallas else owners
+        index_layers = addressable_layers(backend, owners, tokens // ranks // pool * index_width)
         recurrent = None
         if kda := config.kda:
             sizes = len(layers) - attending, slots, runtime.layout.held(kda.heads, "heads"), kda.head_width, kda.taps

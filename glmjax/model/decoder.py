@@ -28,7 +28,7 @@ from glmjax.model.weights import FormatOf, Scope, TensorSpec
 from pallas_kernels.activations import Activations
 from pallas_kernels.backend import FLOAT32
 from pallas_kernels.dense_mla import Selection
-from pallas_kernels.kda import keep_tokens
+from pallas_kernels.kda.reference import keep_tokens
 from pallas_kernels.linear import linear
 from pallas_kernels.stacks import Layer, from_storage
 from pallas_kernels.top_k import selection_width
@@ -234,8 +234,7 @@ class Decoder(nnx.Module):
 
     def _embed(self, token_ids: Int32[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         peers, table = self.runtime.layout.peers("vocab"), self.embed_tokens.at(Layer.at(0))
-        # A device without its peers has a row for every token, or most tokens would be zeros and route alike.
-        local_ids = token_ids - peers.index * table.outputs if peers.names else token_ids % table.outputs
+        local_ids = peers.local_ids(token_ids, table.outputs)
         vectors = from_storage(table.stack[0, local_ids], table.format.dtype).astype(self.runtime.backend.dtype)
         held_here = (local_ids >= 0) & (local_ids < table.outputs)
         return peers.sum(jnp.where(held_here[:, None], vectors, 0))

@@ -7,7 +7,6 @@ import functools
 from dataclasses import replace
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
@@ -90,8 +89,6 @@ class Indexer(nnx.Module):
         # A decoding sequence reads its keys for few queries, and an exchange would cost more than it saves.
         peers = step.layout.peers("index_queries" if rows.per_sequence is None else None)
         selected = peers.share_rows(select, (index_queries, rows.sequences, rows.lengths), _QUERY_RUN)
-        if peers.count > 1 and not peers.names:  # copies stand in for other rows' selections, and may be too short
-            selected = jnp.maximum(selected, 0)
         return selected, cache._replace(index_keys=index_keys, open_pools=open_pools)
 
     def _select(

@@ -15,7 +15,9 @@ from glmjax.model.runtime import PTPCWindows
 from glmjax.model.weights import PerChannelCopy, Scope
 from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.gated_norm import gated_norm
-from pallas_kernels.kda import KDAInputs, KDAState, KDAWeights, kda
+from pallas_kernels.kda.inputs import KDAInputs, KDAWeights
+from pallas_kernels.kda.reference import kda
+from pallas_kernels.kda.state import KDAState
 from pallas_kernels.linear import linear
 from pallas_kernels.stacks import Layer, Matrix
 

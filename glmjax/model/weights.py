@@ -21,6 +21,8 @@ from glmjax.model.axes import Axis, Layout
 from glmjax.model.runtime import Runtime
 from pallas_kernels import fp4
 from pallas_kernels.backend import FLOAT32
+from pallas_kernels.linear import linear_partials
+from pallas_kernels.operation import Operation
 from pallas_kernels.stacks import (
     PER_CHANNEL,
     WHOLE,
@@ -148,6 +150,13 @@ class Scope:
     ) -> Linear:
         return self._matrix(self.prefixes + f"{name}.weight", outputs, inputs, split_outputs, split_inputs)
 
+    def require(self, operation: Operation, name: str, weight: WeightFormat) -> None:
+        """Refuses weights that the operation's implementation cannot take."""
+        try:
+            operation.implementation(self.runtime.backend).check(name, weight)
+        except ValueError as error:
+            raise InputError(str(error)) from error
+
     def _matrix(
         self, names: np.ndarray, outputs: int, inputs: int, split_outputs: Axis | None, split_inputs: Axis | None
     ) -> Linear:
@@ -167,6 +176,7 @@ class Scope:
         columns = self._block_within_shards(stored.block[1], inputs, split_inputs)
         if stored.packed:
             self._check_groups(names.flat[0], inputs, columns)
+        self.require(linear_partials, names.flat[0], replace(stored, block=(rows, columns)))
         blocks = math.ceil(outputs / stored.block[0]), math.ceil(inputs / stored.block[1])
         scale_axes = (*axes[:-1], None) if columns == WHOLE else axes
         scales = TensorSpec(
@@ -188,7 +198,7 @@ class Scope:
     def _check_groups(self, name: str, inputs: int, group: int) -> None:
         if inputs % fp4.GROUP:
             raise InputError(f"{name} is MXFP4, but its {inputs} inputs are not whole groups of {fp4.GROUP}")
-        if group == 1 or (group < fp4.GROUP and self.runtime.backend.kernels == "triton"):
+        if group == 1:
             raise InputError(f"the sharding cuts the MXFP4 groups of {name}: split its inputs fewer ways")
 
     def _one_format(self, names: np.ndarray) -> WeightFormat:

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from glmjax.chat import Prompter
-from glmjax.chat.parser import END_THINK, THINK
 from glmjax.chat.stops import reply_params
+from glmjax.chat.tags import END_THINK, THINK
 from glmjax.engine.batching import run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.setup import Setup

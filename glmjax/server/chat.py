@@ -3,7 +3,8 @@
 import secrets
 
 from glmjax.chat import Prompter, Tokenizer
-from glmjax.chat.parser import CallPart, ReplyParser
+from glmjax.chat.parser import ReplyParser
+from glmjax.chat.preview import CallPart
 from glmjax.chat.stops import reply_params
 from glmjax.engine.completion import Delta
 from glmjax.server.conversation import offered_tools, render

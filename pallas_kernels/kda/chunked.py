@@ -63,7 +63,7 @@ class Factors(NamedTuple):
 def partition(backend: Backend, rows: Rows, spans: Spans, state: KDAState) -> Partition | None:
     """Made once for all the layers of a step. None if they will not need it."""
     tokens, short = len(rows.lengths), state.short_span
-    if backend.kernels == "xla" or (rows.per_sequence or tokens) <= short:
+    if backend.kernels != "triton" or (rows.per_sequence or tokens) <= short:
         return None
 
     def cut(size: int) -> Pieces:

@@ -11,22 +11,29 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.history import RingRef, Spans, load_span, remember, ring_part
+from pallas_kernels.kda import chunked
 from pallas_kernels.kda.inputs import KDAInputs, KDAWeights, convolved, log_decays, unit_rows
+from pallas_kernels.kda.reference import kda, keep_tokens
 from pallas_kernels.kda.state import KDAState, StateRef, head_state, state_ref
 from pallas_kernels.launcher import InPlace, Output, launch
+from pallas_kernels.paging import Rows
 from pallas_kernels.stacks import Layer
 
 
-def run(
+@kda.register("triton")
+def _triton_kda(
     backend: Backend,
     inputs: KDAInputs,
     weights: KDAWeights,
+    rows: Rows,
     spans: Spans,
+    parts: chunked.Partition | None,
     state: KDAState,
     layer: Layer,
-    outputs: Float[Array, "tokens heads*width"] | None,
 ) -> tuple[Float[Array, "tokens heads*width"], KDAState]:
-    """Adds its rows to `outputs`, if the long spans' are there already."""
+    outputs = None
+    if parts is not None:
+        outputs, state = chunked.run(backend, inputs, weights, spans, parts, state, layer)
     sequences, (heads, width, _) = len(spans.counts), state.matrices.shape[2:]
     tiles = backend.tiles("kda_decode", programs=sequences * heads)
     block_v = min(tiles["block_v"], triton.next_power_of_2(width))
@@ -51,7 +58,8 @@ def run(
     return results["out"], replace(state, log=results["log"].data)
 
 
-def keep(backend: Backend, spans: Spans, kept: Int32[Array, " sequences"], state: KDAState) -> KDAState:
+@keep_tokens.register("triton")
+def _triton_keep(backend: Backend, spans: Spans, kept: Int32[Array, " sequences"], state: KDAState) -> KDAState:
     assert state.log is not None
     layers, _, heads, width, _ = state.matrices.shape
     tiles = backend.tiles("kda_keep")

@@ -8,23 +8,28 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.history import Spans
+from pallas_kernels.kda.chunked import Partition
 from pallas_kernels.kda.inputs import NORM_EPS, KDAInputs, KDAWeights
 from pallas_kernels.kda.state import KDAState
+from pallas_kernels.operation import operation
 from pallas_kernels.paging import Rows
 from pallas_kernels.stacks import Layer
 
 _Matrices = Float[Array, "sequences heads value key"]
 
 
-def run(
+@operation
+def kda(
     backend: Backend,
     inputs: KDAInputs,
     weights: KDAWeights,
     rows: Rows,
     spans: Spans,
+    parts: Partition | None,
     state: KDAState,
     layer: Layer,
 ) -> tuple[Float[Array, "tokens heads*width"], KDAState]:
+    """The rows of padding are garbage. If the state has a log, `keep_tokens` must follow the step."""
     tokens, heads = inputs.beta.shape
     raw = jnp.stack(inputs[:3], axis=1)
     taps = jnp.stack([each.read()[:, 0].T for each in weights[:3]], axis=1)
@@ -60,7 +65,9 @@ def run(
     return outputs.reshape(tokens, -1).astype(backend.dtype), KDAState(matrices, history, log)
 
 
-def keep(spans: Spans, kept: Int32[Array, " sequences"], state: KDAState) -> KDAState:
+@operation
+def keep_tokens(backend: Backend, spans: Spans, kept: Int32[Array, " sequences"], state: KDAState) -> KDAState:
+    """Applies the first `kept` of each sequence's logged tokens to its state, in every layer."""
     assert state.log is not None
     matrices, log = _started(spans, state.matrices[:, spans.slots]), state.log[:, spans.slots]
     for token in range(state.short_span):

@@ -49,6 +49,7 @@ def launch(
     (a compile-time constant), or a tuple of these. A constant that is not given comes from `tiles`, in lower case.
     The kernel must list its outputs after its inputs, which is the order in which XLA hands buffers over.
     """
+    assert not backend.listener, f"{kernel.__name__} is launched outside an operation, where `doctor` cannot check it"
     if unknown := arguments.keys() - set(kernel.arg_names):
         raise TypeError(f"{kernel.__name__} has no parameter {sorted(unknown)}")
     ordered = tuple(arguments[name] if name in arguments else tiles[name.lower()] for name in kernel.arg_names)

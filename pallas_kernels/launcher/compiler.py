@@ -13,9 +13,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
 
+from pallas_kernels.architecture import Architecture
 from pallas_kernels.launcher.spec import Buffer, Constant, Parameter, Specialization
-
-SHARED_BYTES = {"gfx950": 160 * 1024, "gfx942": 64 * 1024, "sm_90": 227 * 1024}  # of LDS, for one program
 
 _builders = ThreadPoolExecutor(thread_name_prefix="triton-build")
 _parser_lock = threading.Lock()
@@ -74,10 +73,10 @@ def quietly() -> contextlib.AbstractContextManager[Any]:
     return contextlib.redirect_stdout(io.StringIO())
 
 
-def _target(architecture: str) -> GPUTarget:
-    if architecture.startswith("gfx"):
-        return GPUTarget("hip", architecture, 64)
-    return GPUTarget("cuda", int(architecture.removeprefix("sm_")), 32)
+def _target(architecture: Architecture) -> GPUTarget:
+    if architecture.vendor == "amd":
+        return GPUTarget("hip", architecture.name, architecture.wave_size)
+    return GPUTarget("cuda", int(architecture.name.removeprefix("sm_")), architecture.wave_size)
 
 
 def _triton_type(parameter: Parameter) -> str:

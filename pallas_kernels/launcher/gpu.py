@@ -9,7 +9,7 @@ import jax
 from jaxlib import gpu_triton
 from triton.compiler import CompiledKernel
 
-from pallas_kernels.launcher.compiler import SHARED_BYTES, build
+from pallas_kernels.launcher.compiler import build
 from pallas_kernels.launcher.spec import Buffer, Launch, Scalar
 
 
@@ -23,7 +23,7 @@ def call(*operands: jax.Array, spec: Launch) -> Sequence[jax.Array]:
 def _serialize(spec: Launch) -> bytes:
     binary = build(spec.specialization)
     metadata = binary.metadata
-    if metadata.shared > (room := SHARED_BYTES[spec.specialization.architecture]):
+    if metadata.shared > (room := spec.specialization.architecture.shared_bytes):
         raise ValueError(f"with these tiles {spec.name} takes {metadata.shared} bytes of LDS, and the GPU has {room}")
     if metadata.target.backend == "hip":  # where PTX would go, jaxlib needs only a key for its cache
         code, compute_capability, image = hashlib.sha256(binary.asm["hsaco"]).hexdigest(), 0, _module_image(binary)

@@ -10,7 +10,6 @@ import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest.mock import patch
 
 import jax
 import ml_dtypes
@@ -93,12 +92,17 @@ def _interpreting(interpreter: Any) -> Iterator[None]:
     def call_interpreted(function: triton.JITFunction, *args: Any, **kwargs: Any) -> Any:
         return _rewritten(interpreter.InterpretedFunction, function.fn)(*args, **kwargs)
 
+    builder = interpreter.interpreter_builder
     with contextlib.ExitStack() as patches:
-        patches.enter_context(patch.object(interpreter, "_convert_float", convert))
-        patches.enter_context(patch.object(interpreter.interpreter_builder, "create_dot", dot))
-        patches.enter_context(patch.object(interpreter.interpreter_builder, "create_fmul", multiply))
-        patches.enter_context(patch.object(interpreter.interpreter_builder, "create_splat", splat))
-        patches.enter_context(patch.object(triton.JITFunction, "__call__", call_interpreted))
+        for owner, name, mended in (
+            (interpreter, "_convert_float", convert),
+            (builder, "create_dot", dot),
+            (builder, "create_fmul", multiply),
+            (builder, "create_splat", splat),
+            (triton.JITFunction, "__call__", call_interpreted),
+        ):
+            patches.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, mended)
         # Each call patches the language module that the given function's file imports: `tl` here, `tl.core` there.
         for function in (_decode, tl.standard.sum.fn):
             patches.callback(interpreter._patch_lang(function).restore)

@@ -7,6 +7,8 @@ import jax
 import numpy as np
 import triton
 
+from pallas_kernels.architecture import Architecture
+
 _ELEMENT_TYPES = {
     "bfloat16": "bf16",
     "float16": "fp16",
@@ -46,7 +48,7 @@ class Specialization:
     """What decides the binary."""
 
     kernel: triton.JITFunction
-    architecture: str
+    architecture: Architecture
     parameters: tuple[Parameter, ...]  # the leaves of `structure`
     structure: Any  # a PyTreeDef: the kernel's arguments, some of them tuples
     options: tuple[tuple[str, int], ...]

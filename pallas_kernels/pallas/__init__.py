@@ -1,6 +1,6 @@
 """The indexer, its logits and the block-FP8 experts in Pallas: a second route to fused code, not the fast one.
 
-JAX has deprecated Pallas's Triton backend, so the kernels' modules are imported only when they are called. This one
+JAX has deprecated Pallas's Triton backend, so the kernels' modules are imported only when they are chosen. This one
 says what they can take, and needs no Pallas.
 """
 
@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from pallas_kernels.backend import Backend
 from pallas_kernels.stacks import WHOLE, WeightFormat
 
 
@@ -22,9 +23,11 @@ def addressable(shape: tuple[int, ...], dtype: np.dtype) -> bool:
     return math.prod(shape) <= 2**31 or math.prod(shape) * dtype.itemsize > 2**32
 
 
-def addressable_layers(layers: int, layer_bytes: int) -> int:
+def addressable_layers(backend: Backend, layers: int, layer_bytes: int) -> int:
     """How many to give an FP8 cache that needs `layers`. Spare ones take it past the sizes that Pallas gets wrong."""
-    return layers if layers * layer_bytes <= 2**31 else max(layers, 2**32 // layer_bytes + 1)
+    if backend.kernels != "pallas" or layers * layer_bytes <= 2**31:
+        return layers
+    return max(layers, 2**32 // layer_bytes + 1)
 
 
 def check_addressable(shape: tuple[int, ...], dtype: np.dtype) -> None:

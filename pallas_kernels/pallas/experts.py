@@ -7,18 +7,32 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.backend import Backend
-from pallas_kernels.grouping import Groups
+from pallas_kernels.expert_down import expert_down, weighted_sum
+from pallas_kernels.grouping import Groups, fitting_block_size, group_by_expert, sort_into_blocks
+from pallas_kernels.pallas import multiplies
 from pallas_kernels.pallas.call import NOWHERE, Ref, call, load, product, store
+from pallas_kernels.router import Routing
 from pallas_kernels.stacks import Matrix, WeightFormat, from_storage
-from pallas_kernels.swiglu import activate
+from pallas_kernels.swiglu import activate, expert_swiglu
 
 _OUTPUTS = 64  # of a tile
 _LEAST_INPUTS = 32  # that the FP8 matrix instructions take
 
 
-def expert_swiglu(
-    backend: Backend, x: Activations, groups: Groups, gate: Matrix, up: Matrix, limit: float | None
-) -> Float[Array, "assignments width"]:
+@group_by_expert.register("pallas")
+def _group_by_expert(backend: Backend, experts: Int32[Array, "tokens per_token"], weights: Matrix) -> Groups:
+    """A block is one side of a matrix tile."""
+    block_size = min(max(fitting_block_size(experts.size, weights.experts), 16), 64)
+    return sort_into_blocks(experts, weights.experts, block_size)
+
+
+@expert_swiglu.register("pallas")
+def _expert_swiglu(
+    backend: Backend, x: Activations, groups: Groups, gate: Matrix, up: Matrix, forms: Forms, limit: float | None = None
+) -> Activations:
+    if not multiplies(gate.format, up.format):  # `check_experts` says so at load
+        return expert_swiglu.reference(backend, x, groups, gate, up, forms, limit)
+
     def expert_swiglu_kernel(x: Ref, order: Ref, blocks: Ref, gates: Ref, ups: Ref, out: Ref) -> None:
         expert, places, outputs, count = _tile(blocks, groups.block_size)
 
@@ -31,12 +45,22 @@ def expert_swiglu(
     assert gate.format == up.format
     inputs = _codes(backend, x, gate), groups.order, groups.blocks, _arrays(gate), _arrays(up)
     hidden = jax.ShapeDtypeStruct((groups.order.size, gate.outputs), backend.dtype)
-    return call(expert_swiglu_kernel, (groups.block_count, pl.cdiv(gate.outputs, _OUTPUTS)), inputs, [hidden])[0]
+    grid = groups.block_count, pl.cdiv(gate.outputs, _OUTPUTS)
+    return forms.make(backend, *call(expert_swiglu_kernel, grid, inputs, [hidden]))
 
 
-def expert_down(
-    backend: Backend, hidden: Activations, groups: Groups, down: Matrix
-) -> Float[Array, "assignments width"]:
+@expert_down.register("pallas")
+def _expert_down(
+    backend: Backend,
+    hidden: Activations,
+    groups: Groups,
+    down: Matrix,
+    routing: Routing,
+    shared: Float[Array, "tokens width"] | None = None,
+) -> Float[Array, "tokens width"]:
+    if not multiplies(down.format):
+        return expert_down.reference(backend, hidden, groups, down, routing, shared)
+
     def expert_down_kernel(hidden: Ref, order: Ref, blocks: Ref, downs: Ref, out: Ref) -> None:
         expert, places, outputs, count = _tile(blocks, groups.block_size)
 
@@ -47,7 +71,8 @@ def expert_down(
 
     inputs = _codes(backend, hidden, down), groups.order, groups.blocks, _arrays(down)
     result = jax.ShapeDtypeStruct((groups.order.size, down.outputs), backend.dtype)
-    return call(expert_down_kernel, (groups.block_count, pl.cdiv(down.outputs, _OUTPUTS)), inputs, [result])[0]
+    (outputs,) = call(expert_down_kernel, (groups.block_count, pl.cdiv(down.outputs, _OUTPUTS)), inputs, [result])
+    return weighted_sum(backend, outputs.reshape(*routing.experts.shape, -1), routing, shared)
 
 
 def _codes(backend: Backend, x: Activations, weight: Matrix) -> Activations:

@@ -8,8 +8,9 @@ from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.indexer import NORM_EPS, IndexQueries, power_of_two_scales
+from pallas_kernels.indexer import NORM_EPS, IndexQueries, power_of_two_scales, prepare_index
 from pallas_kernels.matmul import tile_width
+from pallas_kernels.mqa_logits import mqa_logits
 from pallas_kernels.paging import PAGE_SIZE, PagedCache, Rows
 from pallas_kernels.pallas.call import NOWHERE, Ref, call, load, product, store
 from pallas_kernels.rope import Rotary
@@ -18,7 +19,8 @@ from pallas_kernels.stacks import Layer, Vector, from_storage, to_storage
 _PROGRAMS = 1024  # few rows split their keys until there are about this many
 
 
-def prepare_index(
+@prepare_index.register("pallas")
+def _prepare_index(
     backend: Backend,
     queries: Float[Array, "tokens heads width"],
     keys: Float[Array, "tokens width"],
@@ -73,7 +75,10 @@ def prepare_index(
     return IndexQueries(vectors, weights), PagedCache(data, scales, cache.dtype)
 
 
-def mqa_logits(queries: IndexQueries, rows: Rows, cache: PagedCache, layer: Layer) -> Float[Array, "tokens capacity"]:
+@mqa_logits.register("pallas")
+def _mqa_logits(
+    backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCache, layer: Layer
+) -> Float[Array, "tokens capacity"]:
     tokens, head_count, width = queries.vectors.shape
     splits = min(pl.cdiv(_PROGRAMS, tokens), pl.cdiv(rows.capacity, PAGE_SIZE))
 

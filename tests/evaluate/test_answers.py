@@ -9,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glmjax.evaluate import datasets, mathematics
-from glmjax.evaluate.answers import as_number, grade
+from glmjax.evaluate.answers import grade
 from glmjax.evaluate.items import split_reasoning
+from glmjax.evaluate.numbers import as_number
 
 
 @pytest.mark.parametrize(

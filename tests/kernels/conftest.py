@@ -1,7 +1,9 @@
 import jax
 import pytest
 
-from pallas_kernels.backend import BFLOAT16, Backend, architecture_of
+from pallas_kernels.architecture import architecture_of
+from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.catalog import create_backend
 from tests.kernels.inputs import REAL, SMALL, Pair
 from tests.rigs import gfx950
 
@@ -35,12 +37,12 @@ def pair(request):
     if architecture == "pallas":  # which has the same tiles everywhere
         try:
             architecture = architecture_of(jax.devices()[0])
-            return Pair(*(Backend.create(kernels, BFLOAT16, architecture) for kernels in ("pallas", "xla")))
+            return Pair(*(create_backend(kernels, BFLOAT16, architecture) for kernels in ("pallas", "xla")))
         except ValueError as error:
             pytest.skip(str(error))
     if architecture_of(jax.devices()[0]) not in ("cpu", architecture):
         pytest.skip(f"this GPU is not {architecture}")
-    return Pair(Backend.create("triton", BFLOAT16, architecture), Backend.create("xla", BFLOAT16, architecture))
+    return Pair(create_backend("triton", BFLOAT16, architecture), create_backend("xla", BFLOAT16, architecture))
 
 
 @pytest.fixture(params=[pytest.param(SMALL, id="small"), pytest.param(REAL, id="tp8", marks=pytest.mark.gpu)])

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.activations import Activations
-from pallas_kernels.backend import BFLOAT16, FP8_OCP, Backend
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16, Backend
 from pallas_kernels.paging import PAGE_SIZE, PagedCache, Rows
 from pallas_kernels.rope import Rotary
 from pallas_kernels.stacks import Layer, Matrix, Vector, WeightFormat, storage_dtype

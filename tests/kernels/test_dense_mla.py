@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels.activations import Forms
-from pallas_kernels.backend import BFLOAT16, FP8_OCP
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.dense_mla import Selection, dense_mla
 from pallas_kernels.dense_plan import plan_dense, selection_mask
 from pallas_kernels.mla_prepare import prepare_mla

@@ -6,7 +6,8 @@ import pytest
 import triton
 import triton.language as tl
 
-from pallas_kernels.backend import BFLOAT16, Backend
+from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.catalog import create_backend
 from pallas_kernels.launcher import InPlace, Output, launch
 from tests.rigs.gfx950 import Fault, Unsupported, emulating
 from tests.rigs.gfx950.machine import Kernel
@@ -129,7 +130,7 @@ def halve(source, target):
 
 
 def halved(values, target, architecture="gfx950"):
-    backend = Backend.create("triton", BFLOAT16, architecture)
+    backend = create_backend("triton", BFLOAT16, architecture)
     return np.asarray(launch(backend, halve, (1,), {}, source=values, target=target)["target"])
 
 
@@ -143,7 +144,7 @@ def test_a_launch_keeps_subnormal_numbers_as_the_hardware_does(emulator):
 def test_a_launch_writes_only_what_it_declares():
     ones, zeros = np.ones(4, np.float32), np.zeros(4, np.float32)
     assert halved(ones, InPlace(zeros, np.float32)).tolist() == [0.5] * 4
-    backend = Backend.create("triton", BFLOAT16, "gfx950")
+    backend = create_backend("triton", BFLOAT16, "gfx950")
     with pytest.raises(jax.errors.JaxRuntimeError, match="argument 1 is written, but is not a result"):
         np.asarray(launch(backend, halve, (1,), {}, source=InPlace(ones, np.float32), target=zeros)["source"])
 
@@ -151,7 +152,7 @@ def test_a_launch_writes_only_what_it_declares():
 @pytest.mark.usefixtures("emulator")
 def test_a_launch_whose_result_is_dropped_still_ends_in_the_emulator():
     """As that of the step which the engine has queued when a reply ends."""
-    backend = Backend.create("triton", BFLOAT16, "gfx950")
+    backend = create_backend("triton", BFLOAT16, "gfx950")
 
     @jax.jit
     def step(values):

@@ -9,8 +9,9 @@ import pytest
 from jax.experimental.buffer_callback import buffer_callback
 
 from pallas_kernels.activations import Activations, Forms
-from pallas_kernels.backend import BFLOAT16, FP8_OCP
-from pallas_kernels.kda import keep_tokens
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.kda.reference import keep_tokens
 from pallas_kernels.linear import linear
 from pallas_kernels.mla_values import expand_values
 from pallas_kernels.paging import PAGE_SIZE

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels.activations import Activations, Forms
-from pallas_kernels.backend import BFLOAT16, FLOAT32, FP8_OCP
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16, FLOAT32
 from pallas_kernels.gated_norm import gated_norm
 from pallas_kernels.linear import linear
 from pallas_kernels.stacks import PER_CHANNEL, WHOLE, WeightFormat

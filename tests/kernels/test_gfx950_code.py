@@ -5,7 +5,9 @@ from dataclasses import replace
 import pytest
 
 from pallas_kernels.activations import Forms
-from pallas_kernels.backend import BFLOAT16, FP8_OCP, Backend
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.catalog import create_backend
 from tests.kernels import (
     test_codec,
     test_dense_mla,
@@ -24,7 +26,7 @@ from tests.kernels.inputs import FP8_BLOCKS, PLAIN, REAL, SMALL, Pair
 from tests.rigs import gfx950
 from tests.test_programs import all_kernels
 
-WIDE = Pair(*(Backend.create(kernels, BFLOAT16, "gfx950") for kernels in ("triton", "xla")))
+WIDE = Pair(*(create_backend(kernels, BFLOAT16, "gfx950") for kernels in ("triton", "xla")))
 FOUR_BIT = Pair(*(replace(backend, fp4_activations=True) for backend in WIDE))
 # The kernels that a case is here for, then a test and its arguments.
 CASES = {

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.backend import FP8_OCP
+from pallas_kernels.architecture import FP8_OCP
 from pallas_kernels.indexer import IndexQueries, prepare_index
 from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.mqa_logits import mqa_logits

@@ -3,8 +3,10 @@ import numpy as np
 import pytest
 
 from pallas_kernels.backend import BFLOAT16, FLOAT32
-from pallas_kernels.kda import KDAInputs, KDAState, KDAWeights, kda, keep_tokens, partition
-from pallas_kernels.kda.chunked import CHUNK
+from pallas_kernels.kda.chunked import CHUNK, partition
+from pallas_kernels.kda.inputs import KDAInputs, KDAWeights
+from pallas_kernels.kda.reference import kda, keep_tokens
+from pallas_kernels.kda.state import KDAState
 from tests.kernels.flash import FP32_ERROR, each_size, with_tiles
 from tests.kernels.inputs import BF16_ERROR, Random, error, layer, run, vector
 from tests.kernels.steps import Step

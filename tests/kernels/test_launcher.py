@@ -6,7 +6,8 @@ import pytest
 import triton
 import triton.language as tl
 
-from pallas_kernels.backend import BFLOAT16, FP8_OCP
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.launcher import InPlace, Output, launch
 from tests.kernels.inputs import FP8_BLOCKS, Random
 from tests.kernels.test_indexer import index_inputs, write_index

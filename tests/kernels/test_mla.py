@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels.activations import Forms
-from pallas_kernels.backend import BFLOAT16, FP8_OCP
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.mla_prepare import prepare_mla
 from pallas_kernels.mla_values import expand_values
 from pallas_kernels.sparse_mla import sparse_mla

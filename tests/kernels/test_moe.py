@@ -71,7 +71,7 @@ def test_grouping(pair, size, regime):
 
     def operation(backend, experts):
         actual = group_by_expert(backend, experts, Random().matrix(PLAIN, 1, 1, (size.experts,)).matrix())
-        expected = grouping.reference(experts, size.experts, actual.block_size)
+        expected = grouping.sort_into_blocks(experts, size.experts, actual.block_size)
         return actual.order, actual.blocks, expected.order, expected.blocks
 
     order, blocks, expected_order, expected_blocks = run(pair.triton, operation, experts)

@@ -4,7 +4,8 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_kernels.backend import BFLOAT16, FLOAT32, FP8_OCP
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16, FLOAT32
 from pallas_kernels.paging import PAGE_SIZE, PagedCache
 from pallas_kernels.pooled_index import Pooling, prepare_pooled_index
 from pallas_kernels.sparse_mla import selected_slots, sparse_mla

@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from pallas_kernels.activations import Activations, Forms
-from pallas_kernels.backend import FLOAT32, FP8_OCP
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import FLOAT32
 from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.linear import linear, linear_partials
 from pallas_kernels.norm import rms_norm

@@ -25,7 +25,7 @@ def emulating(edit: Callable[[str], str] = lambda assembly: assembly) -> Iterato
     launched = Counter[str]()
 
     def emulate(spec: Launch, arguments: list[np.ndarray | int]) -> None:
-        if (architecture := spec.specialization.architecture) != "gfx950":
+        if (architecture := spec.specialization.architecture.name) != "gfx950":
             raise Unsupported(f"{spec.name} is launched for {architecture}")
         binary = compiler.build(spec.specialization)
         kernel = load_kernel(edit(binary.asm["amdgcn"]), binary.metadata.num_warps, binary.metadata.shared)

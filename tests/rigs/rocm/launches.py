@@ -10,7 +10,8 @@ import triton
 import triton.language as tl
 
 from glmjax import command_buffers
-from pallas_kernels.backend import BFLOAT16, Backend
+from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.catalog import create_backend
 from pallas_kernels.launcher import Output, launch
 
 _THREADS, _ROUNDS, _KERNELS = 8, 10, 4
@@ -22,7 +23,7 @@ def add_kernel(x, y, AMOUNT: tl.constexpr):
 
 
 def add(x, amounts, grid=(1,)):
-    backend = Backend.create("triton", BFLOAT16, "gfx950")
+    backend = create_backend("triton", BFLOAT16, "gfx950")
     for amount in amounts:
         x = launch(backend, add_kernel, grid, {}, x=x, y=Output(x.shape, x.dtype), AMOUNT=amount)["y"]
     return x
