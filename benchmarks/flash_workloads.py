@@ -10,7 +10,7 @@ from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend
 from pallas_kernels.gated_norm import gated_norm
 from pallas_kernels.history import Ring, Spans
 from pallas_kernels.hyper import Mixing, MixingRule, hyper_connect
-from pallas_kernels.kda.chunked import partition
+from pallas_kernels.kda.chunked import KDAMetadata
 from pallas_kernels.kda.inputs import KDAInputs, KDAWeights
 from pallas_kernels.kda.reference import kda
 from pallas_kernels.kda.state import KDAState
@@ -29,7 +29,7 @@ def delta_attention(backend: Backend, sequences: int, queries: int) -> Workload:
         backend: Backend, inputs: KDAInputs, stacks: list[Array], rows: Rows, spans: Spans, state: KDAState
     ) -> tuple[Array, KDAState]:
         weights = KDAWeights(*map(_vector, stacks), TAPS, DECAY_FLOOR)
-        return kda(backend, inputs, weights, rows, spans, partition(backend, rows, spans, state), state, Layer.at(0))
+        return kda(backend, KDAMetadata.of(backend, rows, spans, state), inputs, weights, state.at(Layer.at(0)))
 
     heads, tokens, context = ALL_HEADS // 8, sequences * queries, max(queries, PAGE_SIZE)
     channels, owners = heads * HEAD_WIDTH, np.arange(sequences, dtype=np.int32)

@@ -24,8 +24,9 @@ from glmjax.checkpoint import synthetic
 from glmjax.engine.batching import run_requests
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
-from glmjax.model import attention, batch, indexer
+from glmjax.model import indexer
 from glmjax.params import SamplingParams
+from pallas_kernels import attend
 from pallas_kernels.backend import Backend
 
 BATCHES = (1, 16)
@@ -54,7 +55,7 @@ class Variant:
 
 def an_indexer_in_every_layer() -> contextlib.AbstractContextManager[Any]:
     shapes = {
-        name: replace(config, layers=tuple(replace(plan, indexer=plan.indexer and "own") for plan in config.layers))
+        name: replace(config, layers=tuple(replace(each, indexer=each.indexer and "own") for each in config.layers))
         for name, config in synthetic.SHAPES.items()
     }
     return mock.patch.dict(synthetic.SHAPES, shapes)
@@ -65,11 +66,11 @@ def indexer_by_xla() -> contextlib.AbstractContextManager[Any]:
 
 
 def cache_write_by_xla() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(attention, "prepare_mla", _by_xla(attention.prepare_mla))
+    return mock.patch.object(attend, "prepare_mla", _by_xla(attend.prepare_mla))
 
 
 def gathering_in_prompts() -> contextlib.AbstractContextManager[Any]:
-    return mock.patch.object(batch, "plan_dense", lambda *_: None)
+    return mock.patch.object(attend, "choose_dense_prompts", lambda *_: None)
 
 
 def one_set_of_moe_tiles() -> contextlib.AbstractContextManager[Any]:

@@ -119,7 +119,7 @@ def logits(backend: Backend, sequences: int, queries: int, context: int) -> Work
     cache = PagedCache(stored_noise((1, keys, INDEX_WIDTH), backend.fp8), scales, backend.fp8)
     pairs = int(np.asarray(rows.lengths).sum(dtype=np.int64))
     return Workload(
-        lambda backend, *inputs: mqa_logits(backend, *inputs, Layer.at(0)),
+        lambda backend, queries, rows, cache: mqa_logits(backend, queries, rows, cache.at(Layer.at(0))),
         (index_queries, rows, cache),
         written=jnp.arange(rows.capacity) < rows.lengths[:, None],
         flops=2 * INDEX_HEADS * INDEX_WIDTH * pairs,
@@ -148,7 +148,7 @@ def attention(backend: Backend, sequences: int, queries: int, context: int) -> W
         to_storage(noise((1, sequences * context, LATENT + ROPE), backend.fp8), BFLOAT16), None, BFLOAT16
     )
     return Workload(
-        lambda backend, *inputs: sparse_mla(backend, *inputs, Layer.at(0), LATENT, SOFTMAX_SCALE),
+        lambda backend, *inputs: sparse_mla(backend, *inputs[:3], inputs[3].at(Layer.at(0)), LATENT, SOFTMAX_SCALE),
         (noise((tokens, HEADS, LATENT + ROPE)), jnp.asarray(selected), rows.lengths, cache),
         flops=2 * HEADS * (2 * LATENT + ROPE) * int((selected >= 0).sum()),
         least_bytes=int(np.count_nonzero(np.bincount(selected[selected >= 0]))) * (LATENT + ROPE) * 2,

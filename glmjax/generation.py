@@ -16,10 +16,10 @@ from glmjax.errors import InputError
 from glmjax.model.batch import Batch
 from glmjax.model.cache import Cache
 from glmjax.model.decoder import Decoder
-from glmjax.model.padding import pad_rows
 from glmjax.model.runtime import Runtime
 from glmjax.params import check_option, check_token_ids
 from glmjax.sampling import GENERATED, IN_PROMPT, Sampler, sample, with_defaults
+from pallas_kernels.padding import pad_rows
 from pallas_kernels.paging import PAGE_SIZE
 
 _log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""Attention for the prompt chunks of a `DensePlan`: the result of sparse MLA, without the gather.
+"""Attention for the prompt chunks in `DensePrompts`: the result of sparse MLA, without the gather.
 
 One launch expands the cached latents into each head's keys and values, which halves the work of the absorbed form.
 Another is flash attention over those, under the selection's mask.
@@ -16,21 +16,21 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.activations import Activations, ActivationsRef, Forms, store_activations
 from pallas_kernels.backend import Backend
-from pallas_kernels.dense_plan import DensePlan
+from pallas_kernels.dense_prompts import DensePrompts
 from pallas_kernels.launcher import Output, Typed, launch
 from pallas_kernels.matmul import store_tile, tile_width
 from pallas_kernels.mla_values import expand_values
 from pallas_kernels.operation import operation
 from pallas_kernels.paging import CacheRef, PagedCache, first_slot
 from pallas_kernels.sparse_mla import NO_KEY, sparse_mla
-from pallas_kernels.stacks import Layer, Matrix
+from pallas_kernels.stacks import Matrix
 
 
 class Selection(NamedTuple):
     """What each token attends to."""
 
     slots: Int32[Array, "tokens k"]
-    mask: Int32[Array, "tokens reach/32"] | None = None  # the same, for the rows of the step's `DensePlan`
+    mask: Int32[Array, "tokens reach/32"] | None = None  # the same, for the rows of the step's `DensePrompts`
 
 
 class HeadSizes(NamedTuple):
@@ -48,23 +48,22 @@ def dense_mla(
     absorbed: Float[Array, "tokens heads latent+rope"],
     selection: Selection,
     lengths: Int32[Array, " tokens"],
-    plan: DensePlan,
+    dense: DensePrompts,
     cache: PagedCache,
-    layer: Layer,
     kv_b: Matrix,
     scale: float,
     pool: int,
     values: Activations,
     forms: Forms,
 ) -> Activations:
-    """Fills the plan's rows of `values`, which `expand_values` made for these `forms`.
+    """Fills the dense prompts' rows of `values`, which `expand_values` made for these `forms`.
 
     The kernel reads only the RoPE part of `absorbed`, as `prepare_mla` turned it.
     """
-    mixed = sparse_mla(backend, absorbed, selection.slots, lengths, cache, layer, kv_b.inputs, scale, pool)
+    mixed = sparse_mla(backend, absorbed, selection.slots, lengths, cache, kv_b.inputs, scale, pool)
     forms = Forms() if values.codes is None else forms
-    dense = expand_values(backend, mixed, kv_b, values.shape[1] // queries.shape[1], forms)
-    return jax.tree.map(lambda new, old: jnp.where(plan.rows[:, None], new, old), dense, values)
+    gathered = expand_values(backend, mixed, kv_b, values.shape[1] // queries.shape[1], forms)
+    return jax.tree.map(lambda new, old: jnp.where(dense.rows[:, None], new, old), gathered, values)
 
 
 @dense_mla.register("triton")
@@ -74,9 +73,8 @@ def _triton(
     absorbed: Float[Array, "tokens heads latent+rope"],
     selection: Selection,
     lengths: Int32[Array, " tokens"],
-    plan: DensePlan,
+    dense: DensePrompts,
     cache: PagedCache,
-    layer: Layer,
     kv_b: Matrix,
     scale: float,
     pool: int,
@@ -91,15 +89,15 @@ def _triton(
     results = launch(
         backend,
         dense_mla_kernel,
-        (count, len(plan.tiles)),
+        (count, len(dense.tiles)),
         tiles,
         queries=queries,
         absorbed=absorbed,
-        query_tiles=plan.tiles,
+        query_tiles=dense.tiles,
         mask=selection.mask,
-        expanded=_expand_keys(backend, plan, cache, layer, kv_b, heads),
+        expanded=_expand_keys(backend, dense, cache, kv_b, heads),
         out=forms.in_place(backend, values),
-        words=np.int32(plan.reach // 32),
+        words=np.int32(dense.reach // 32),
         heads=heads,
         SCALE=scale * math.log2(math.e),
         BLOCK_N=max(tiles["block_n"], 32),  # a word of the mask
@@ -110,17 +108,17 @@ def _triton(
 
 
 def _expand_keys(
-    backend: Backend, plan: DensePlan, cache: PagedCache, layer: Layer, kv_b: Matrix, heads: HeadSizes
+    backend: Backend, dense: DensePrompts, cache: PagedCache, kv_b: Matrix, heads: HeadSizes
 ) -> Float[Array, "keys heads*(nope+value)+rope"]:
-    """Garbage past the plan's last sequence."""
-    tiles, keys, rope = backend.tiles("expand_keys", tokens=len(plan.rows)), len(plan.key_slots), heads.ROPE
+    """Garbage past the last dense prompt."""
+    tiles, keys, rope = backend.tiles("expand_keys", tokens=len(dense.rows)), len(dense.key_slots), heads.ROPE
     return launch(
         backend,
         expand_keys_kernel,
         (triton.cdiv(kv_b.outputs, tiles["block_n"]) + (rope > 0), triton.cdiv(keys, tiles["block_m"])),
         tiles,
-        key_slots=plan.key_slots,
-        cache=cache.ref(layer),
+        key_slots=dense.key_slots,
+        cache=cache.ref(),
         weights=Typed(kv_b.dequantize(backend.dtype), backend.dtype),  # small, and read by every tile of keys
         out=Output((keys, kv_b.outputs + rope), backend.dtype),
         keys=np.int32(keys),

@@ -25,13 +25,13 @@ class Spans(NamedTuple):
     starts: Int32[Array, " sequences"]  # its first row
     counts: Int32[Array, " sequences"]  # of rows; with none, its state is left alone
     past: Int32[Array, " sequences"]  # the position of that first row
-    slots: Int32[Array, " sequences"]  # where its state is kept
+    state_indices: Int32[Array, " sequences"]  # where its state is kept
 
 
 @triton.jit
 def load_span(spans: Spans, sequence: tl.tensor) -> "tuple[tl.tensor, ...]":
-    start, slot = tl.load(spans.starts + sequence).to(tl.int64), tl.load(spans.slots + sequence)
-    return start, tl.load(spans.counts + sequence), tl.load(spans.past + sequence), slot
+    start, index = tl.load(spans.starts + sequence).to(tl.int64), tl.load(spans.state_indices + sequence)
+    return start, tl.load(spans.counts + sequence), tl.load(spans.past + sequence), index
 
 
 class RingRef(NamedTuple):
@@ -39,7 +39,7 @@ class RingRef(NamedTuple):
 
     data: Any
     layer: Layer
-    slots: np.int32
+    states: np.int32
     PARTS: int
     SIZE: int
     WIDTH: int
@@ -50,45 +50,52 @@ class RingRef(NamedTuple):
 class Ring:
     """Position p is in row p % size, for each of several arrays of one width."""
 
-    data: Shaped[Array, "layers slots parts size width"]
+    data: Shaped[Array, "layers states parts size width"]
     dtype: np.dtype = field(metadata={"static": True})
+    layer: Any = None  # a `Layer`, once `at` has chosen one
 
     @classmethod
-    def empty(cls, layers: int, slots: int, parts: int, size: int, width: int, dtype: np.dtype) -> "Ring":
-        return cls(jnp.zeros((layers, slots, parts, size, width), storage_dtype(dtype)), dtype)
+    def empty(cls, layers: int, states: int, parts: int, size: int, width: int, dtype: np.dtype) -> "Ring":
+        return cls(jnp.zeros((layers, states, parts, size, width), storage_dtype(dtype)), dtype)
 
     @property
     def size(self) -> int:
         return self.data.shape[3]
 
+    def at(self, layer: Layer) -> "Ring":
+        """For an operation on one layer, which returns the whole again."""
+        return replace(self, layer=layer)
+
     def windows(
-        self, layer: Layer, rows: Rows, spans: Spans, x: Float[Array, "tokens parts width"], length: int
+        self, rows: Rows, spans: Spans, x: Float[Array, "tokens parts width"], length: int
     ) -> Float[Array, "tokens length parts width"]:
         """For each row of `x`, the `length` rows of its sequence that end with it."""
         back = jnp.arange(length)[::-1]
-        positions, slots = rows.lengths[:, None] - 1 - back, spans.slots[rows.sequences, None]
-        held = from_storage(self.data[layer.entry, slots, :, positions % self.size], self.dtype)
+        positions, indices = rows.lengths[:, None] - 1 - back, spans.state_indices[rows.sequences, None]
+        held = from_storage(self.data[self.layer.entry, indices, :, positions % self.size], self.dtype)
         in_step = (positions >= spans.past[rows.sequences, None])[:, :, None, None]
         earlier = jnp.where(positions[:, :, None, None] >= 0, held, 0)
         return jnp.where(in_step, x[jnp.arange(len(x))[:, None] - back], earlier).astype(jnp.float32)
 
-    def write(self, layer: Layer, rows: Rows, spans: Spans, x: Float[Array, "tokens parts width"]) -> "Ring":
+    def write(self, rows: Rows, spans: Spans, x: Float[Array, "tokens parts width"]) -> "Ring":
         kept = rows.lengths > jnp.maximum(spans.past + spans.counts - self.size, 0)[rows.sequences]
-        slots = jnp.where(kept, spans.slots[rows.sequences], self.data.shape[1])
-        at = (layer.entry, slots, slice(None), (rows.lengths - 1) % self.size)
-        return replace(self, data=self.data.at[at].set(to_storage(x, self.dtype), mode="drop"))
+        indices = jnp.where(kept, spans.state_indices[rows.sequences], self.data.shape[1])
+        at = (self.layer.entry, indices, slice(None), (rows.lengths - 1) % self.size)
+        return Ring(self.data.at[at].set(to_storage(x, self.dtype), mode="drop"), self.dtype)
 
-    def ref(self, layer: Layer, *, writable: bool = False) -> RingRef:
+    def ref(self, *, writable: bool = False) -> RingRef:
         wrap = InPlace if writable else Typed
-        return RingRef(wrap(self.data, self.dtype), layer, np.int32(self.data.shape[1]), *self.data.shape[2:])
+        return RingRef(wrap(self.data, self.dtype), self.layer, np.int32(self.data.shape[1]), *self.data.shape[2:])
 
     def written(self, ref: RingRef) -> "Ring":
-        return replace(self, data=ref.data)
+        return Ring(ref.data, self.dtype)
 
 
 @triton.jit
-def ring_part(ring: RingRef, slot: tl.tensor, part: tl.constexpr) -> tl.tensor:
-    return ring.data + ((layer_entry(ring.layer) * ring.slots + slot) * ring.PARTS + part) * (ring.SIZE * ring.WIDTH)
+def ring_part(ring: RingRef, state_index: tl.tensor, part: tl.constexpr) -> tl.tensor:
+    return ring.data + ((layer_entry(ring.layer) * ring.states + state_index) * ring.PARTS + part) * (
+        ring.SIZE * ring.WIDTH
+    )
 
 
 @triton.jit

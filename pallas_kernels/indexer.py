@@ -13,7 +13,7 @@ from pallas_kernels.launcher import Output, launch
 from pallas_kernels.operation import operation
 from pallas_kernels.paging import CacheRef, PagedCache, first_slot
 from pallas_kernels.rope import Rotary, rotate_rows
-from pallas_kernels.stacks import Layer, Vector, load_vector
+from pallas_kernels.stacks import Vector, load_vector
 
 NORM_EPS = tl.constexpr(1e-6)
 _SMALLEST_RANGE = tl.constexpr(1e-4)
@@ -35,11 +35,10 @@ def prepare_index(
     rotary: Rotary,
     slots: Int32[Array, " tokens"],
     cache: PagedCache,
-    layer: Layer,
 ) -> tuple[IndexQueries, PagedCache]:
     keys, key_scales = quantize(backend, rotary.rotate(layer_norm(keys, norm_weight, norm_bias)))
     index_queries = scaled_queries(backend, rotary.rotate(queries), head_weights)
-    return index_queries, cache.write(layer, slots, keys, key_scales)
+    return index_queries, cache.write(slots, keys, key_scales)
 
 
 @prepare_index.register("triton")
@@ -53,7 +52,6 @@ def _triton(
     rotary: Rotary,
     slots: Int32[Array, " tokens"],
     cache: PagedCache,
-    layer: Layer,
 ) -> tuple[IndexQueries, PagedCache]:
     tokens, heads, width = queries.shape
     results = launch(
@@ -68,7 +66,7 @@ def _triton(
         norm_bias=norm_bias,
         rotary=rotary,
         slots=slots,
-        cache=cache.ref(layer, writable=True),
+        cache=cache.ref(writable=True),
         out_vectors=Output(queries.shape, backend.fp8),
         out_weights=Output((tokens, heads), jnp.float32),
         HEADS=heads,

@@ -18,7 +18,6 @@ from pallas_kernels.operation import operation
 from pallas_kernels.paging import CacheRef, PagedCache, first_slot
 from pallas_kernels.rope import Rotary, rotate_rows
 from pallas_kernels.stacks import (
-    Layer,
     Matrix,
     MatrixRef,
     Vector,
@@ -41,7 +40,6 @@ def prepare_mla(
     rotary: Rotary | None,
     slots: Int32[Array, " tokens"],
     cache: PagedCache,
-    layer: Layer,
     skipped: Int32[Array, " tokens"] | None = None,
 ) -> tuple[Float[Array, "tokens heads latent+rope"], PagedCache]:
     """An FP8 cache has no scales: its values are clipped to the type's range.
@@ -55,7 +53,7 @@ def prepare_mla(
     queries = jnp.concatenate([absorbed, rotate(queries[..., nope:])], axis=-1)
     keys = jnp.concatenate([normalize(keys[:, :latent], norm_weight, eps), rotate(keys[:, latent:])], axis=1)
     keys = keys if (limit := _limit(cache)) is None else jnp.clip(keys, -limit, limit)
-    return queries.astype(backend.dtype), cache.write(layer, slots, keys)
+    return queries.astype(backend.dtype), cache.write(slots, keys)
 
 
 def _limit(cache: PagedCache) -> float | None:
@@ -78,7 +76,6 @@ def _triton(
     rotary: Rotary | None,
     slots: Int32[Array, " tokens"],
     cache: PagedCache,
-    layer: Layer,
     skipped: Int32[Array, " tokens"] | None = None,
 ) -> tuple[Float[Array, "tokens heads latent+rope"], PagedCache]:
     tokens, heads, _ = queries.shape
@@ -98,7 +95,7 @@ def _triton(
         rotary=rotary,
         slots=slots,
         skipped=skipped,
-        cache=cache.ref(layer, writable=True),
+        cache=cache.ref(writable=True),
         out=Output((tokens, heads, keys.shape[1]), backend.dtype),
         tokens=np.int32(tokens),
         query_programs=np.int32(query_programs),

@@ -17,31 +17,28 @@ from pallas_kernels.launcher import Output, launch
 from pallas_kernels.matmul import contract, tile_width
 from pallas_kernels.operation import operation
 from pallas_kernels.paging import PAGE_SIZE, CacheRef, PagedCache, Rows, RowsRef, first_slot, load_slots, scores_row
-from pallas_kernels.stacks import Layer
 
 _REFERENCE_KEYS = 2**22  # gathered at a time
 
 
 @operation
 def mqa_logits(
-    backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCache, layer: Layer
+    backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCache
 ) -> Float[Array, "tokens capacity"]:
     """Only the scores of the keys that a row sees whole are written: filling the rest would cost more than they do."""
 
     def one_row(row: tuple[IndexQueries, Int32[Array, " capacity"]]) -> Float[Array, " capacity"]:
         query, slots = row
         assert cache.scales is not None
-        products = contract("hd,nd->hn", query.vectors.astype(backend.dtype), cache.read(layer, slots, backend.dtype))
-        return (jax.nn.relu(products) * query.weights[:, None]).sum(axis=0) * cache.scales[layer.entry, slots]
+        products = contract("hd,nd->hn", query.vectors.astype(backend.dtype), cache.read(slots, backend.dtype))
+        return (jax.nn.relu(products) * query.weights[:, None]).sum(axis=0) * cache.scales[cache.layer.entry, slots]
 
     slots = rows.slots(jnp.arange(rows.capacity)[None, :])
     return jax.lax.map(one_row, (queries, slots), batch_size=max(_REFERENCE_KEYS // rows.capacity, 1))
 
 
 @mqa_logits.register("triton")
-def _triton(
-    backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCache, layer: Layer
-) -> Float[Array, "tokens capacity"]:
+def _triton(backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCache) -> Float[Array, "tokens capacity"]:
     tokens, heads, width = queries.vectors.shape
     tiles = backend.tiles("mqa_logits", tokens=tokens, per_sequence=rows.per_sequence or tokens)
     tile_rows = min(rows.per_sequence or tokens, tiles["rows"])
@@ -54,7 +51,7 @@ def _triton(
         tiles,
         queries=queries,
         rows=rows.ref(),
-        cache=cache.ref(layer),
+        cache=cache.ref(),
         out=Output((tokens, rows.capacity), jnp.float32),
         tokens=np.int32(tokens),
         HEADS=heads,

@@ -24,7 +24,7 @@ from pallas_kernels.stacks import WHOLE, Matrix, MatrixRef, Vector, load_vector,
 _MOST_INPUTS = 8192  # that a program can hold
 
 
-class Projected(NamedTuple):
+class NormLinear(NamedTuple):
     partials: Sequence[Float[Array, "splits tokens outputs"]]  # as `linear_partials` gives them
     normed: Activations | None
     total: Float[Array, "tokens width"]
@@ -40,10 +40,10 @@ def norm_linear(
     weights: Sequence[Matrix],
     dtype: np.dtype,
     forms: Forms | None = None,
-) -> Projected:
+) -> NormLinear:
     """Projects the norm of x + residual. With `forms`, which must serve these weights too, it returns the norm."""
     normed, total = rms_norm(backend, x, residual, gain, eps, forms or Forms.read_by(backend, weights))
-    return Projected(linear_partials(backend, normed, weights, dtype), normed if forms else None, total)
+    return NormLinear(linear_partials(backend, normed, weights, dtype), normed if forms else None, total)
 
 
 @norm_linear.register("triton")
@@ -56,7 +56,7 @@ def _triton(
     weights: Sequence[Matrix],
     dtype: np.dtype,
     forms: Forms | None = None,
-) -> Projected:
+) -> NormLinear:
     tokens, width = x.shape
     in_blocks = not any(weight.format.packed or weight.format.input_group == WHOLE for weight in weights)
     if tokens > 1 or width > _MOST_INPUTS or not in_blocks:  # in two launches
@@ -86,7 +86,7 @@ def _triton(
         CHUNKS=tuple(range(0, width, chunk_width(width, 1))),  # a step can only widen a single chunk
     )
     normed = Activations.written(results["normed"])
-    return Projected(results["outs"], normed if forms else None, x if residual is None else results["total"])
+    return NormLinear(results["outs"], normed if forms else None, x if residual is None else results["total"])
 
 
 @triton.jit

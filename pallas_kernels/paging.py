@@ -58,6 +58,11 @@ class Rows:
         return RowsRef(self.sequences, self.lengths, self.page_table, np.int32(self.page_table.shape[1]), self.pool)
 
 
+def selection_width(k: int, pool: int) -> int:
+    """Of the best k keys of a row. With pooled keys, its unfinished pool follows them."""
+    return k + (pool > 1)
+
+
 class RowsRef(NamedTuple):
     """`Rows` as kernels see them."""
 
@@ -105,35 +110,41 @@ class PagedCache:
     data: Shaped[Array, "layers slots width"]
     scales: Float[Array, "layers slots"] | None
     dtype: np.dtype = field(metadata={"static": True})
+    layer: Any = None  # a `Layer`, once `at` has chosen one
 
     @classmethod
     def empty(cls, layers: int, slots: int, width: int, dtype: np.dtype, *, scaled: bool) -> "PagedCache":
         scales = jnp.zeros((layers, slots), jnp.float32) if scaled else None
         return cls(jnp.zeros((layers, slots, width), storage_dtype(dtype)), scales, dtype)
 
-    def read(self, layer: Layer, slots: Int32[Array, "*n"], dtype: np.dtype) -> Float[Array, "*n width"]:
+    def at(self, layer: Layer) -> "PagedCache":
+        """For an operation on one layer, which returns the whole again."""
+        return replace(self, layer=layer)
+
+    def read(self, slots: Int32[Array, "*n"], dtype: np.dtype) -> Float[Array, "*n width"]:
         """Rows without their scales; zeros for slot -1."""
-        values = from_storage(self.data[layer.entry, slots], self.dtype).astype(dtype)
+        values = from_storage(self.data[self.layer.entry, slots], self.dtype).astype(dtype)
         return jnp.where(slots[..., None] >= 0, values, 0)
 
     def write(
         self,
-        layer: Layer,
         slots: Int32[Array, " tokens"],
         values: Float[Array, "tokens width"],
         scales: Float[Array, " tokens"] | None = None,
     ) -> "PagedCache":
         """Slot -1 is not written."""
-        at = (layer.entry, jnp.where(slots < 0, self.data.shape[1], slots))
+        at = (self.layer.entry, jnp.where(slots < 0, self.data.shape[1], slots))
         data = self.data.at[at].set(to_storage(values, self.dtype), mode="drop")
         if self.scales is None or scales is None:
-            return replace(self, data=data)
-        return replace(self, data=data, scales=self.scales.at[at].set(scales, mode="drop"))
+            return PagedCache(data, self.scales, self.dtype)
+        return PagedCache(data, self.scales.at[at].set(scales, mode="drop"), self.dtype)
 
-    def ref(self, layer: Layer, *, writable: bool = False) -> CacheRef:
+    def ref(self, *, writable: bool = False) -> CacheRef:
         wrap = InPlace if writable else Typed
         scales = None if self.scales is None else wrap(self.scales, jnp.float32)
-        return CacheRef(wrap(self.data, self.dtype), scales, layer, np.int32(self.data.shape[1]), self.data.shape[2])
+        return CacheRef(
+            wrap(self.data, self.dtype), scales, self.layer, np.int32(self.data.shape[1]), self.data.shape[2]
+        )
 
     def written(self, ref: CacheRef) -> "PagedCache":
-        return replace(self, data=ref.data, scales=ref.scales)
+        return PagedCache(ref.data, ref.scales, self.dtype)

@@ -18,7 +18,7 @@ from pallas_kernels.indexer import IndexQueries, layer_norm, layer_norm_rows, qu
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.operation import operation
 from pallas_kernels.paging import CacheRef, PagedCache, Rows, RowsRef, first_slot
-from pallas_kernels.stacks import Layer, Vector, load_vector
+from pallas_kernels.stacks import Vector, load_vector
 
 
 class Pooling(NamedTuple):
@@ -40,16 +40,15 @@ def prepare_pooled_index(
     slots: Int32[Array, " tokens"],
     cache: PagedCache,
     open_pools: Ring,
-    layer: Layer,
 ) -> tuple[IndexQueries, PagedCache, Ring]:
     """`slots` are the tokens' own: a pool's slot is any of its tokens' divided by the pool's size."""
     raw = jnp.stack([keys, gates], axis=1)
-    pool_keys, pool_gates = jnp.unstack(open_pools.windows(layer, rows, spans, raw, rows.pool), axis=2)
+    pool_keys, pool_gates = jnp.unstack(open_pools.windows(rows, spans, raw, rows.pool), axis=2)
     shares = jax.nn.softmax(pool_gates + pooling.position_bias.read(), axis=1)
     pooled = (shares * layer_norm(pool_keys, pooling.norm_weight, pooling.norm_bias)).sum(axis=1)
     pool_slots = jnp.where(rows.lengths % rows.pool == 0, slots // rows.pool, -1)
-    cache = cache.write(layer, pool_slots, *quantize(backend, pooled))
-    return scaled_queries(backend, queries, head_weights), cache, open_pools.write(layer, rows, spans, raw)
+    cache = cache.write(pool_slots, *quantize(backend, pooled))
+    return scaled_queries(backend, queries, head_weights), cache, open_pools.write(rows, spans, raw)
 
 
 @prepare_pooled_index.register("triton")
@@ -65,7 +64,6 @@ def _triton(
     slots: Int32[Array, " tokens"],
     cache: PagedCache,
     open_pools: Ring,
-    layer: Layer,
 ) -> tuple[IndexQueries, PagedCache, Ring]:
     tokens, heads, width = queries.shape
     results = launch(
@@ -81,8 +79,8 @@ def _triton(
         rows=rows.ref(),
         spans=spans,
         slots=slots,
-        cache=cache.ref(layer, writable=True),
-        ring=open_pools.ref(layer, writable=True),
+        cache=cache.ref(writable=True),
+        ring=open_pools.ref(writable=True),
         out_vectors=Output(queries.shape, backend.fp8),
         out_weights=Output((tokens, heads), jnp.float32),
         HEADS=heads,
@@ -115,7 +113,7 @@ def pooled_index_kernel(
     FP8: tl.constexpr = out_vectors.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
     length = tl.load(rows.lengths + token)
-    start, count, past, state_slot = load_span(spans, tl.load(rows.sequences + token))
+    start, count, past, state_index = load_span(spans, tl.load(rows.sequences + token))
     heads = tl.arange(0, triton.next_power_of_2(HEADS))
     columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     offsets, real = (token * HEADS + heads[:, None]) * WIDTH + columns, columns < WIDTH
@@ -128,7 +126,7 @@ def pooled_index_kernel(
         return
 
     keys, gates = keys + start * WIDTH, gates + start * WIDTH
-    held_keys, held_gates = ring_part(ring, state_slot, 0), ring_part(ring, state_slot, 1)
+    held_keys, held_gates = ring_part(ring, state_index, 0), ring_part(ring, state_index, 1)
     if length % rows.POOL == 0:
         members = tl.arange(0, rows.POOL)[:, None]
         behind = length - past - rows.POOL + members

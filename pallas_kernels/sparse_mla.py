@@ -16,7 +16,6 @@ from pallas_kernels.launcher import Output, launch
 from pallas_kernels.matmul import contract, tile_width
 from pallas_kernels.operation import operation
 from pallas_kernels.paging import CacheRef, PagedCache, first_slot
-from pallas_kernels.stacks import Layer
 
 NO_KEY = tl.constexpr(-1e30)  # finite, so a row or split without keys gives zeros and not NaN
 
@@ -28,7 +27,6 @@ def sparse_mla(
     selected: Int32[Array, "tokens k"],
     lengths: Int32[Array, " tokens"],
     cache: PagedCache,
-    layer: Layer,
     latent: int,
     scale: float,
     pool: int = 1,
@@ -41,7 +39,7 @@ def sparse_mla(
 
     def one_token(token: tuple[Float[Array, "heads latent+rope"], Int32[Array, " k"]]) -> Float[Array, "heads latent"]:
         query, slots = token
-        keys = cache.read(layer, slots, backend.dtype)
+        keys = cache.read(slots, backend.dtype)
         scores = jnp.where(slots >= 0, contract("hd,kd->hk", query, keys) * scale, NO_KEY.value)
         return contract("hk,kc->hc", jax.nn.softmax(scores).astype(backend.dtype), keys[:, :latent])
 
@@ -56,7 +54,6 @@ def _triton(
     selected: Int32[Array, "tokens k"],
     lengths: Int32[Array, " tokens"],
     cache: PagedCache,
-    layer: Layer,
     latent: int,
     scale: float,
     pool: int = 1,
@@ -76,7 +73,7 @@ def _triton(
         selected=selected,
         lengths=lengths,
         skipped=skipped,
-        cache=cache.ref(layer),
+        cache=cache.ref(),
         out=Output((tokens, heads, splits, latent), jnp.float32 if splits > 1 else backend.dtype),
         out_log_sums=Output((tokens, heads, splits), jnp.float32) if splits > 1 else None,
         HEADS=heads,

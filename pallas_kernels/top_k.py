@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import InPlace, Output, launch
 from pallas_kernels.operation import operation
-from pallas_kernels.paging import Rows, RowsRef, load_slots, scores_row
+from pallas_kernels.paging import Rows, RowsRef, load_slots, scores_row, selection_width
 
 ABSENT = tl.constexpr(-(2**31) + 1)  # ranks under every score
 _PART = tl.constexpr(8)  # a row of up to this many times k is not worth cutting
@@ -69,10 +69,6 @@ def _triton(
         return results["out"]
     out = InPlace(results["out"], jnp.int32)
     return launch(backend, top_k_merge_kernel, (tokens,), tiles, winners=results["winners"], out=out, **common)["out"]
-
-
-def selection_width(k: int, pool: int) -> int:
-    return k + (pool > 1)
 
 
 @triton.jit

@@ -85,7 +85,7 @@ def test_refusals(words, message, monkeypatch):
 
 def test_a_wrong_row_shows_however_much_the_cache_holds():
     before = PagedCache(jnp.ones((2, 4096, 8)), None, np.dtype(np.float32))
-    actual, expected = (before.write(Layer.at(1), jnp.array([5]), jnp.full((1, 8), value)) for value in (2.2, 2.0))
+    actual, expected = (before.at(Layer.at(1)).write(jnp.array([5]), jnp.full((1, 8), value)) for value in (2.2, 2.0))
     (distance,) = distances("prepare_mla", {"cache": before}, actual, expected)
     assert distance.error == pytest.approx(0.1, rel=1e-3) and distance.limit < 0.1
 

@@ -10,6 +10,7 @@ import pytest
 import glmjax
 from glmjax.model import indexer
 from glmjax.model.batch import Batch
+from pallas_kernels import select_keys
 from tests.models import EXACT, FLASH, QUARK, SHARDINGS, TINY, cases, edited_copy, exact_model, observed
 
 TOKENS, SEQUENCES, PAGES = 480, 16, 3
@@ -96,8 +97,8 @@ def test_nan_in_padding_and_in_reused_pages_is_inert(tmp_path):
 
 @pytest.mark.parametrize("name", TINY)
 def test_the_indexer_chooses_the_keys_that_transformers_does(name, monkeypatch):
-    monkeypatch.setattr(indexer, "SCORE_BYTES", 4 * 192 * 7)  # scores come in blocks of seven rows
-    monkeypatch.setattr(indexer, "_REFERENCE_WIDTHS", (128, 192))  # and cover only part of the page table
+    monkeypatch.setattr(select_keys, "SCORE_BYTES", 4 * 192 * 7)  # scores come in blocks of seven rows
+    monkeypatch.setattr(select_keys, "_REFERENCE_WIDTHS", (128, 192))  # and cover only part of the page table
     case = cases(name)[-1]
     selected = observed(exact_model(name), case["prompt_token_ids"], "selected", spare_pages=30)
     assert list(selected) == [0, 1, 3]  # the other layers share

@@ -45,7 +45,7 @@ def per_channel(weight):
 
 
 def unfused_layers(model):
-    stacks = [stack for stack in model.stacks.values() if isinstance(stack, MixtureOfExperts) and stack.shared]
+    stacks = [stack for stack in model.stacks.values() if isinstance(stack, MixtureOfExperts) and stack.experts.shared]
     return [int(name.split(".")[2]) for stack in stacks for name in stack.gate.weight.get_value().names]
 
 

@@ -20,11 +20,12 @@ from glmjax.bench.timing import Profile, copy_bandwidth, kernel_profiles, wall_s
 from glmjax.engine.setup import Setup
 from glmjax.engine.sizing import bytes_per_page, bytes_per_slot, scratch_bytes
 from glmjax.errors import InputError
-from glmjax.model.batch import Batch, Observer
+from glmjax.model.batch import Batch
 from glmjax.model.cache import Cache
 from glmjax.model.decoder import Decoder
-from glmjax.model.kda import DeltaAttention
 from glmjax.model.moe import MixtureOfExperts
+from glmjax.model.ptpc import copied_weights
+from glmjax.model.step import Observer
 from glmjax.progress import item_progress
 from pallas_kernels.paging import PAGE_SIZE
 
@@ -195,13 +196,12 @@ def _bytes_read(model: Decoder, batch: Batch, experts_touched: float) -> float:
         return sum(array.addressable_shards[0].data.nbytes for array in jax.tree.leaves(module))
 
     config, one_page = model.config, jax.eval_shape(lambda: model.new_cache(1))
-    weights = float(on_device(model) - on_device(model.embed_tokens))
+    weights = float(on_device(model) - on_device((model.embed_tokens, [each.copy for each in copied_weights(model)])))
     for stack in model.stacks.values():
-        if isinstance(stack, DeltaAttention):
-            weights -= on_device(stack.copies)
         if isinstance(stack, MixtureOfExperts):
             routed = config.n_routed_experts // model.runtime.layout.ways("experts")
-            weights -= on_device(stack.experts) * (routed - experts_touched) / (routed + (stack.shared is None))
+            held = routed + (stack.experts.shared is None)
+            weights -= on_device(stack.experts.routed) * (routed - experts_touched) / held
     latent, index = (sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(part)) / PAGE_SIZE for part in one_page[:2])
     past = np.asarray(batch.past)
     states = 2 * len(past) * bytes_per_slot(model)  # read and written

@@ -44,7 +44,7 @@ def audit(files: Tensors, declared: Decoder) -> Findings:
     others = f" and {len(missing) - 1:,} more" * (len(missing) > 1)
     lacks = [f"{files.folder} lacks tensor {missing[0]}{others}"] if missing else []
 
-    idle = range(len(declared.plans), len(declared.config.layers) + declared.config.num_nextn_predict_layers)
+    idle = range(len(declared.layer_types), len(declared.config.layers) + declared.config.num_nextn_predict_layers)
     skipped = {name for name in left if name.startswith(VISION_TOWER) or split_name(name).layer in idle}
     return Findings(missing, sorted(left.keys() - skipped), sorted(skipped), [*files.gaps, *lacks, *misfits])
 

@@ -58,7 +58,7 @@ def report_choices(declared: Decoder) -> None:
     layers = Counter[str | None]()
     for stack in declared.stacks.values():
         if isinstance(stack, MixtureOfExperts):
-            layers[stack.unfused_because] += len(stack.gate.weight.get_value().names)
+            layers[stack.experts.unfused_because] += len(stack.gate.weight.get_value().names)
     if layers and declared.runtime.fusion == "auto":
         reasons = "".join(f"; in {count}, {reason}" for reason, count in layers.items() if reason)
         _log.info("the shared expert is fused in %d of %d MoE layers%s", layers[None], layers.total(), reasons)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from glmjax.checkpoint.fields import Fields
 from glmjax.checkpoint.quantization import read_quantization
-from glmjax.model.config import GenerationDefaults, HyperConfig, KDAConfig, LayerPlan, ModelConfig
+from glmjax.model.config import GenerationDefaults, HyperConfig, KDAConfig, LayerType, ModelConfig
 from pallas_kernels.kda.chunked import LOWEST_FLOOR
 from pallas_kernels.paging import PAGE_SIZE
 
@@ -173,11 +173,11 @@ def _rope_theta(fields: Fields) -> float:
     return rope.number("rope_theta")
 
 
-def _layers(fields: Fields, mixers: list[_Mixer]) -> tuple[LayerPlan, ...]:
+def _layers(fields: Fields, mixers: list[_Mixer]) -> tuple[LayerType, ...]:
     if "mla" not in mixers:
         raise fields.error("layer_types", "has no attention layer")
     parts = zip(mixers, _indexers(fields, len(mixers), mixers.index("mla")), _mlps(fields, len(mixers)), strict=True)
-    return tuple(LayerPlan(mixer, indexer if mixer == "mla" else None, mlp) for mixer, indexer, mlp in parts)
+    return tuple(LayerType(mixer, indexer if mixer == "mla" else None, mlp) for mixer, indexer, mlp in parts)
 
 
 def _indexers(fields: Fields, count: int, first_attending: int) -> list[_Indexer]:

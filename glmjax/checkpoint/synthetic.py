@@ -17,7 +17,7 @@ from glmjax.checkpoint.formats import SCALE_BLOCK, published_format
 from glmjax.checkpoint.options import ModelOptions
 from glmjax.errors import InputError
 from glmjax.model.axes import Layout
-from glmjax.model.config import GenerationDefaults, HyperConfig, KDAConfig, LayerPlan, ModelConfig, Quantization
+from glmjax.model.config import GenerationDefaults, HyperConfig, KDAConfig, LayerType, ModelConfig, Quantization
 from glmjax.model.decoder import Decoder
 from glmjax.model.weights import TensorSpec
 from glmjax.sharding import Sharding
@@ -30,7 +30,7 @@ _GLM_5_3 = ModelConfig(
     prefix="model.",
     quantization=Quantization(),
     layers=tuple(
-        LayerPlan("mla", "own" if max(i - 2, 0) % 4 == 0 else "shared", "dense" if i < 3 else "moe") for i in range(78)
+        LayerType("mla", "own" if max(i - 2, 0) % 4 == 0 else "shared", "dense" if i < 3 else "moe") for i in range(78)
     ),
     kda=None,
     hyper=None,
@@ -64,7 +64,7 @@ _FLASH = replace(
     _GLM_5_3,
     prefix="model.language_model.",
     layers=tuple(
-        LayerPlan("mla", "own", "moe") if i % 4 == 3 else LayerPlan("kda", None, "dense" if i < 3 else "moe")
+        LayerType("mla", "own", "moe") if i % 4 == 3 else LayerType("kda", None, "dense" if i < 3 else "moe")
         for i in range(45)
     ),
     kda=KDAConfig(heads=64, head_width=128, taps=4, decay_floor=-5.0),
@@ -90,7 +90,7 @@ def published_shape(name: str, layers: int | None = None) -> ModelConfig:
     if name not in SHAPES:
         raise InputError(f"unknown shape {name}; the choices are {', '.join(SHAPES)}")
     config = SHAPES[name]
-    fewest = 1 + [plan.mixer for plan in config.layers].index("mla")
+    fewest = 1 + [layer.mixer for layer in config.layers].index("mla")
     if layers is not None and not fewest <= layers <= len(config.layers):
         raise InputError(f"{name} runs with {fewest} to {len(config.layers)} layers, so --layers cannot be {layers}")
     return replace(config, layers=config.layers[:layers])

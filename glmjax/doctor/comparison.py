@@ -16,7 +16,6 @@ from glmjax.model.runtime import Runtime
 from glmjax.model.stand_in import ThoroughStandIn
 from pallas_kernels.activations import Forms
 from pallas_kernels.grouping import group_by_expert
-from pallas_kernels.operation import Operation
 from pallas_kernels.swiglu import expert_swiglu
 
 # Each backend lays these results out in its own way. They are judged by what the operation that reads them gives.

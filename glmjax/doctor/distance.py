@@ -12,7 +12,7 @@ from pallas_kernels.codec import decode
 from pallas_kernels.history import Ring
 from pallas_kernels.indexer import IndexQueries
 from pallas_kernels.kda.state import KDAState
-from pallas_kernels.norm_linear import Projected
+from pallas_kernels.norm_linear import NormLinear
 from pallas_kernels.paging import PagedCache
 from pallas_kernels.router import Routing
 from pallas_kernels.stacks import apply_scales, from_storage
@@ -49,7 +49,7 @@ def distances(operation: str, arguments: dict[str, Any], actual: Any, expected: 
     if operation in ("linear_partials", "norm_linear"):
         actual, expected = _summed(actual), _summed(expected)
     actual = _without_freedoms(operation, arguments, actual, expected)
-    skipped = 1 - arguments["plan"].rows if operation == "dense_mla" else arguments.get("skipped")
+    skipped = 1 - arguments["dense"].rows if operation == "dense_mla" else arguments.get("skipped")
     parts = (jax.tree.leaves(each, is_leaf=lambda node: isinstance(node, _PARTS)) for each in (actual, expected))
     for mine, theirs in zip(*parts, strict=True):
         if isinstance(mine, Activations) and not alike(mine, theirs):
@@ -64,7 +64,7 @@ def distances(operation: str, arguments: dict[str, Any], actual: Any, expected: 
 
 def _summed(result: Any) -> Any:
     """Each backend splits a product's terms in its own way."""
-    if isinstance(result, Projected):
+    if isinstance(result, NormLinear):
         return result._replace(partials=_summed(result.partials))
     return [terms.astype(jnp.float32).sum(axis=0) for terms in result]
 
@@ -75,7 +75,7 @@ def _without_freedoms(operation: str, arguments: dict[str, Any], actual: Any, ex
         rows = arguments["rows"]
         return jnp.where(jnp.arange(rows.capacity) < rows.lengths[:, None] // rows.pool, actual, expected)
     if operation == "kda":
-        return jnp.where(arguments["rows"].lengths[:, None] > 0, actual[0], expected[0]), actual[1]
+        return jnp.where(arguments["step"].rows.lengths[:, None] > 0, actual[0], expected[0]), actual[1]
     if isinstance(actual, Routing):  # now and then, a token's scores for two experts lie within FP32 rounding
         differs, tokens = (actual.experts != expected.experts).any(axis=1), len(actual.experts)
         excused = differs & (differs.cumsum() <= (tokens > 1) + tokens // 200)

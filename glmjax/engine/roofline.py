@@ -89,8 +89,8 @@ def _attention(
 ) -> tuple[float, float]:
     """The bytes of cache and state that one device touches, and the seconds of attention and of the indexer."""
     config, layout = model.config, model.runtime.layout
-    attending = sum(plan.mixer == "mla" for plan in config.layers)
-    owners = sum(plan.indexer == "own" for plan in config.layers)
+    attending = sum(layer.mixer == "mla" for layer in config.layers)
+    owners = sum(layer.indexer == "own" for layer in config.layers)
     keys, selected = context / config.index_kpool, min(context, config.index_topk)
     row = config.kv_lora_rank + config.qk_rope_head_dim
     latents = attending * (context if prefill else selected) * row * model.runtime.cache_dtype.itemsize

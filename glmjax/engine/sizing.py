@@ -11,9 +11,9 @@ from glmjax.engine.options import EngineOptions
 from glmjax.engine.scheduler import overshoot
 from glmjax.errors import InputError
 from glmjax.model.decoder import Decoder
-from glmjax.model.indexer import SCORE_BYTES
-from pallas_kernels.dense_plan import key_room
+from pallas_kernels.dense_prompts import key_room
 from pallas_kernels.paging import PAGE_SIZE
+from pallas_kernels.select_keys import SCORE_BYTES
 
 AMPLE_BYTES = 128 * 10**9  # as the free memory, where only the steps' shapes are wanted
 _CPU_CACHE_BYTES = 2**30
@@ -121,7 +121,7 @@ def choose_sizes(model: Decoder, options: EngineOptions, free_bytes: int | None)
 
 
 def bytes_per_page(model: Decoder) -> int:
-    return _bytes_of(jax.eval_shape(lambda: model.new_cache(1, slots=0))) // model.ranks
+    return _bytes_of(jax.eval_shape(lambda: model.new_cache(1, sequences=0))) // model.ranks
 
 
 def bytes_per_slot(model: Decoder, drafts: int = 0) -> int:

@@ -1,28 +1,16 @@
-"""Sparse multi-head latent attention. It takes the absorbed form, except in prompt chunks that attend densely."""
+"""Multi-head latent attention (MLA), over only the tokens that an indexer selects (DeepSeek Sparse Attention)."""
 
-from flax import nnx
-from jaxtyping import Array, Float
-
-from glmjax.model.batch import Step
-from glmjax.model.cache import Cache
+from glmjax.model.block import Block, Entries, State
 from glmjax.model.config import ModelConfig
-from glmjax.model.indexer import Indexer
-from glmjax.model.plan import Parts
-from glmjax.model.residual import Residual, mixer_input
+from glmjax.model.projections import Projected, Readers, forms_for, project_norm, project_one
+from glmjax.model.residual import mixer_input
+from glmjax.model.step import Partial, Step
 from glmjax.model.weights import Scope
-from pallas_kernels.activations import Activations, Forms
-from pallas_kernels.dense_mla import Selection, dense_mla
-from pallas_kernels.dense_plan import selection_mask
-from pallas_kernels.linear import linear, sum_partials
+from pallas_kernels.attend import absorb_and_cache, attend
 from pallas_kernels.mla_prepare import prepare_mla
-from pallas_kernels.mla_values import expand_values
-from pallas_kernels.norm_linear import norm_linear
-from pallas_kernels.paging import PagedCache
-from pallas_kernels.sparse_mla import sparse_mla
-from pallas_kernels.stacks import Layer
 
 
-class SparseAttention(nnx.Module):
+class SparseAttention(Block):
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
         self.config = config
         self.input = mixer_input(config, scope)
@@ -38,75 +26,30 @@ class SparseAttention(nnx.Module):
         self.o_proj = scope.linear("o_proj", hidden, heads * value, split_inputs="heads")
         scope.require(prepare_mla, f"{scope.prefixes[0]}kv_b_proj", self.kv_b_proj.format)
 
-    def __call__(
-        self,
-        step: Step,
-        at: Parts[Layer],
-        residual: Residual,
-        cache: Cache,
-        selection: Selection,
-        indexer: Indexer | None,
-    ) -> tuple[Residual, Cache, Selection]:
-        """Attends to the slots that `indexer` picks or, without one, to an earlier layer's `selection`."""
-        config, backend, layer, eps = self.config, step.backend, at.mixer, self.config.rms_norm_eps
-        from_hidden, from_query = [self.q_a_proj.at(layer), self.kv_a_proj.at(layer)], [self.q_b_proj.at(layer)]
-        if indexer and at.indexer:
-            from_hidden += indexer.hidden_projections(at.indexer)
-            from_query += indexer.query_projections(at.indexer)
+    def readers(self, step: Step, at: Entries) -> Readers:
+        own = {"q_a": self.q_a_proj.at(at.weights), "kv_a": self.kv_a_proj.at(at.weights)}
+        return Readers(own | (at.indexer.from_input if at.indexer else {}))
 
-        partials, _, residual = self.input.project(backend, layer, residual, from_hidden, backend.dtype)
-        compressed, keys, *index_keys = sum_partials(partials, backend.dtype)
-        projected = norm_linear(backend, compressed, None, self.q_a_layernorm.at(layer), eps, from_query, backend.dtype)
-        queries, *index_queries = sum_partials(projected.partials, backend.dtype)
+    def __call__(self, step: Step, at: Entries, x: Projected, state: State) -> tuple[Partial, State]:
+        config, backend, layer, (cache, selection) = self.config, step.backend, at.weights, state
+        kv_b, o_proj, eps = self.kv_b_proj.at(layer), self.o_proj.at(layer), config.rms_norm_eps
 
-        if indexer and at.indexer and at.index_cache:
-            selected, cache = indexer(step, at.indexer, at.index_cache, cache, *index_queries, *index_keys)
+        # The query's latent is normed, and projected up to each head.
+        up = {"q_b": self.q_b_proj.at(layer)} | (at.indexer.from_query if at.indexer else {})
+        query, _ = project_norm(step, x["q_a"], None, self.q_a_layernorm.at(layer), eps, Readers(up))
+        heads = query["q_b"].reshape(step.tokens, -1, config.qk_nope_head_dim + config.qk_rope_head_dim)
+
+        # A layer without an indexer keeps the last one's selection.
+        if at.indexer:
+            selected, cache = at.indexer(step, x, query, cache)
             step.observe("selected", at.number, selected)
-            lengths, plan, pool = step.rows.lengths, step.dense, config.index_kpool
-            mask = selection_mask(backend, selected, lengths, plan, cache.latent, pool) if plan else None
-            selection = Selection(selected, mask)
+            selection = step.attention.selection(backend, selected, cache.latent)
 
-        o_proj = self.o_proj.at(layer)
-        queries = queries.reshape(len(queries), -1, config.qk_nope_head_dim + config.qk_rope_head_dim)
-        values, latents = self._attend(
-            step, at, queries, keys, selection, cache.latent, Forms.read_by(backend, [o_proj])
-        )
-        (output,) = linear(backend, values, [o_proj])
-        return residual.add(step.all_reduce(output, "heads")), cache._replace(latent=latents), selection
+        # Only the normed latent and the rotated key are cached. The queries absorb kv_b's key half, to meet them.
+        norm, latents = self.kv_a_layernorm.at(layer), cache.latent.at(at.cache)
+        queries, latents = absorb_and_cache(backend, step.attention, heads, x["kv_a"], kv_b, norm, eps, latents)
 
-    def _attend(
-        self,
-        step: Step,
-        at: Parts[Layer],
-        queries: Float[Array, "tokens heads nope+rope"],
-        keys: Float[Array, "tokens latent+rope"],
-        selection: Selection,
-        cache: PagedCache,
-        forms: Forms,
-    ) -> tuple[Activations, PagedCache]:
-        """Caches the keys, and gives each head's mix of values."""
-        config, backend, rotary, layer = self.config, step.backend, step.rotary, at.mixer_cache
-        kv_b, norm = self.kv_b_proj.at(at.mixer), (self.kv_a_layernorm.at(at.mixer), config.rms_norm_eps)
-        lengths, scale, pool = step.rows.lengths, queries.shape[2] ** -0.5, config.index_kpool
-        skipped = step.dense.rows if step.dense else None
-
-        absorbed, cache = prepare_mla(backend, queries, keys, kv_b, *norm, rotary, step.slots, cache, layer, skipped)
-        mixed = sparse_mla(backend, absorbed, selection.slots, lengths, cache, layer, kv_b.inputs, scale, pool, skipped)
-        values = expand_values(backend, mixed, kv_b, config.v_head_dim, forms, skipped)
-        if step.dense:
-            values = dense_mla(
-                backend,
-                queries,
-                absorbed,
-                selection,
-                lengths,
-                step.dense,
-                cache,
-                layer,
-                kv_b,
-                scale,
-                pool,
-                values,
-                forms,
-            )
-        return values, cache
+        # A softmax over the selected tokens mixes their latents, and kv_b's value half expands the mix.
+        width, forms = config.v_head_dim, forms_for(step, o_proj)
+        values = attend(backend, step.attention, queries, selection, latents.at(at.cache), kv_b, width, forms)
+        return Partial(project_one(step, values, o_proj), "heads"), State(cache._replace(latent=latents), selection)

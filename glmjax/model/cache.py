@@ -7,7 +7,7 @@ import jax
 from jaxtyping import Array, Int32
 
 from glmjax.model.axes import Layout
-from glmjax.model.config import LayerPlan, ModelConfig
+from glmjax.model.config import LayerType, ModelConfig
 from glmjax.model.runtime import Runtime
 from pallas_kernels.backend import FLOAT32
 from pallas_kernels.history import Ring
@@ -17,7 +17,7 @@ from pallas_kernels.pallas import addressable_layers
 
 
 class Cache(NamedTuple):
-    """The first two parts are in pages, under the same numbers. The others have one slot for each sequence."""
+    """The first two parts are in pages, under the same numbers. The others go by state index."""
 
     latent: PagedCache  # for each attention layer: the normed latent, then the rotated key
     index_keys: PagedCache  # for each layer that owns an indexer: the key of each token, or of each pool
@@ -28,28 +28,37 @@ class Cache(NamedTuple):
     def empty(
         cls,
         config: ModelConfig,
-        layers: Sequence[LayerPlan],
+        layers: Sequence[LayerType],
         runtime: Runtime,
         pages: int,
-        slots: int,
+        sequences: int,
         drafts: int,
     ) -> "Cache":
-        """`pages` and `slots` are those of each data-parallel rank."""
+        """`pages` and `sequences` are those of each data-parallel rank."""
         backend, dtype, ranks = runtime.backend, runtime.cache_dtype, runtime.layout.shards("sequences")
-        pages, slots = ranks * pages, ranks * slots
-        attending, owners = (sum(plan.mixer == "mla" for plan in layers), sum(plan.indexer == "own" for plan in layers))
+        pages, sequences = ranks * pages, ranks * sequences
+        attending, owners = (
+            sum(layer.mixer == "mla" for layer in layers),
+            sum(layer.indexer == "own" for layer in layers),
+        )
         tokens, pool, index_width = pages * PAGE_SIZE, config.index_kpool, config.index_head_dim
         index_layers = addressable_layers(backend, owners, tokens // ranks // pool * index_width)
         recurrent = None
         if kda := config.kda:
-            sizes = len(layers) - attending, slots, runtime.layout.held(kda.heads, "heads"), kda.head_width, kda.taps
+            sizes = (
+                len(layers) - attending,
+                sequences,
+                runtime.layout.held(kda.heads, "heads"),
+                kda.head_width,
+                kda.taps,
+            )
             recurrent = KDAState.empty(*sizes, drafts, backend.dtype)
         return cls(
             PagedCache.empty(attending, tokens, config.kv_lora_rank + config.qk_rope_head_dim, dtype, scaled=False),
             PagedCache.empty(
                 index_layers, tokens // pool, index_width, FLOAT32 if backend.exact else backend.fp8, scaled=True
             ),
-            Ring.empty(owners, slots, 2, pool + drafts, index_width, backend.dtype) if pool > 1 else None,
+            Ring.empty(owners, sequences, 2, pool + drafts, index_width, backend.dtype) if pool > 1 else None,
             recurrent,
         )
 
@@ -61,6 +70,6 @@ class Cache(NamedTuple):
         parts: list[Any] = [by_rank, by_rank, by_rank, KDAState(*state) if config.kda else None]
         return Cache(*parts)
 
-    def copy_slot(self, source: Int32[Array, ""], target: Int32[Array, ""]) -> "Cache":
+    def copy_state(self, source: Int32[Array, ""], target: Int32[Array, ""]) -> "Cache":
         """For a sequence that stands at the end of a page, where no pool is open."""
         return self._replace(recurrent=jax.tree.map(lambda x: x.at[:, target].set(x[:, source]), self.recurrent))

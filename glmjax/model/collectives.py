@@ -7,9 +7,9 @@ from typing import Any
 import jax
 from jaxtyping import Array, Float, Int32, Shaped
 
-from glmjax.model.padding import pad_rows
 from pallas_kernels import codec
 from pallas_kernels.backend import Backend
+from pallas_kernels.padding import pad_rows
 
 
 @dataclass(frozen=True)

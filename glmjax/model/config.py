@@ -5,7 +5,7 @@ from typing import Literal
 
 
 @dataclass(frozen=True)
-class LayerPlan:
+class LayerType:
     """The blocks of one decoder layer."""
 
     mixer: Literal["mla", "kda"]
@@ -40,7 +40,7 @@ class ModelConfig:
 
     prefix: str  # of the tensors' names, but for the output head's
     quantization: Quantization
-    layers: tuple[LayerPlan, ...]
+    layers: tuple[LayerType, ...]
     kda: KDAConfig | None
     hyper: HyperConfig | None  # None for a plain residual
     vocab_size: int

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from glmjax.model.config import LayerPlan, ModelConfig
+from glmjax.model.config import LayerType, ModelConfig
 from glmjax.model.residual import Residual
+from glmjax.model.step import Step
 from glmjax.model.weights import Scope
 from pallas_kernels.activations import Forms
 from pallas_kernels.backend import Backend
@@ -16,7 +17,7 @@ from pallas_kernels.linear import linear
 from pallas_kernels.norm import rms_norm
 from pallas_kernels.stacks import Layer
 
-MTP_LAYER = LayerPlan(mixer="mla", indexer="own", mlp="moe")
+MTP_LAYER = LayerType(mixer="mla", indexer="own", mlp="moe")
 
 
 class Reused(NamedTuple):
@@ -46,5 +47,5 @@ class MultiTokenPrediction(nnx.Module):
         both = jax.tree.map(lambda *forms: jnp.concatenate(forms, axis=1), *halves)
         return linear(backend, both, [self.eh_proj.at(only)])[0]
 
-    def output(self, backend: Backend, residual: Residual) -> Float[Array, "tokens hidden"]:
-        return residual.output(backend, self.head_norm.at(Layer.at(0)), self.eps)
+    def output(self, step: Step, residual: Residual) -> Float[Array, "tokens hidden"]:
+        return residual.output(step, self.head_norm.at(Layer.at(0)), self.eps)

@@ -1,56 +1,47 @@
 """The residual, and how a block takes its input from it: a plain sum, or hyper-connections (mHC)."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from glmjax.model.config import ModelConfig
+from glmjax.model.config import HyperConfig, ModelConfig
+from glmjax.model.projections import Projected, Readers, project, project_norm
+from glmjax.model.step import Partial, Step
 from glmjax.model.weights import Scope
-from pallas_kernels.activations import Activations, Forms
-from pallas_kernels.backend import Backend
+from pallas_kernels.activations import Forms
 from pallas_kernels.hyper import Mixing, MixingRule, hyper_connect
-from pallas_kernels.linear import linear_partials
 from pallas_kernels.norm import rms_norm
-from pallas_kernels.norm_linear import norm_linear
-from pallas_kernels.stacks import Layer, Matrix, Vector
+from pallas_kernels.stacks import Layer, Vector
 
 
 class Residual(NamedTuple):
-    """The last block's `update` is not yet in the stream. That is left to the next reader, which loads both anyway."""
+    """The last block's `update` is neither summed over the devices nor in the stream. The next norm does both."""
 
     stream: Float[Array, "tokens *streams hidden"]
-    update: Float[Array, "tokens hidden"]
+    update: Partial
     mixing: Mixing | None = None  # None where the update is simply added
 
     @classmethod
-    def start(cls, x: Float[Array, "tokens hidden"], streams: int | None) -> "Residual":
+    def start(cls, x: Float[Array, "tokens hidden"], hyper: HyperConfig | None) -> "Residual":
         """Every stream begins as `x`."""
-        if streams is None:
-            return cls(jnp.zeros_like(x), x)
-        tokens, hidden = x.shape
+        if hyper is None:
+            return cls(jnp.zeros_like(x), Partial(x))
+        (tokens, hidden), streams = x.shape, hyper.streams
         mixing = Mixing(jnp.ones((streams, tokens), jnp.float32), jnp.zeros((streams, streams, tokens), jnp.float32))
-        return cls(jnp.zeros((tokens, streams, hidden), x.dtype), x, mixing)
+        return cls(jnp.zeros((tokens, streams, hidden), x.dtype), Partial(x), mixing)
 
-    def add(self, update: Float[Array, "tokens hidden"]) -> "Residual":
+    def add(self, update: Partial) -> "Residual":
         return self._replace(update=update)
 
-    def output(self, backend: Backend, weight: Vector, eps: float) -> Float[Array, "tokens hidden"]:
-        """What the output head reads."""
-        if self.mixing is None:
-            normed, _ = rms_norm(backend, self.update, self.stream, weight, eps, Forms())
-        else:
-            mean = self.mixing.apply(self.stream, self.update).mean(axis=1)
-            normed, _ = rms_norm(backend, mean, None, weight, eps, Forms())
+    def output(self, step: Step, weight: Vector, eps: float) -> Float[Array, "tokens hidden"]:
+        """What the output head reads: the norm of the stream, or of the streams' mean."""
+        x = step.all_reduce(self.update)
+        x, stream = (self.mixing.apply(self.stream, x).mean(axis=1), None) if self.mixing else (x, self.stream)
+        normed, _ = rms_norm(step.backend, x, stream, weight, eps, Forms())
         assert normed.wide is not None
         return normed.wide
-
-
-# The terms of each projection of a block's input, that input if its forms were asked for, and the residual.
-_Projected = tuple[Sequence[Float[Array, "splits tokens outputs"]], Activations | None, Residual]
 
 
 class PlainInput(nnx.Module):
@@ -58,26 +49,11 @@ class PlainInput(nnx.Module):
         self.eps = config.rms_norm_eps
         self.norm = scope.gain(f"{norm}.weight", config.hidden_size)
 
-    def __call__(
-        self, backend: Backend, layer: Layer, residual: Residual, forms: Forms
-    ) -> tuple[Activations, Residual]:
+    def __call__(self, step: Step, layer: Layer, residual: Residual, readers: Readers) -> tuple[Projected, Residual]:
         """The block's input, and the residual to `add` its output to."""
-        x, stream = rms_norm(backend, residual.update, residual.stream, self.norm.at(layer), self.eps, forms)
+        update = step.all_reduce(residual.update)
+        x, stream = project_norm(step, update, residual.stream, self.norm.at(layer), self.eps, readers)
         return x, residual._replace(stream=stream)
-
-    def project(
-        self,
-        backend: Backend,
-        layer: Layer,
-        residual: Residual,
-        weights: list[Matrix],
-        dtype: np.dtype,
-        forms: Forms | None = None,
-    ) -> _Projected:
-        """For a block that starts with projections, which can share the norm's launch."""
-        norm = self.norm.at(layer), self.eps
-        partials, x, stream = norm_linear(backend, residual.update, residual.stream, *norm, weights, dtype, forms)
-        return partials, x, residual._replace(stream=stream)
 
 
 class HyperInput(nnx.Module):
@@ -90,27 +66,13 @@ class HyperInput(nnx.Module):
         self.base = scope.gain(f"{name}_base", streams * (2 + streams))
         self.scale = scope.gain(f"{name}_scale", 3)
 
-    def __call__(
-        self, backend: Backend, layer: Layer, residual: Residual, forms: Forms
-    ) -> tuple[Activations, Residual]:
+    def __call__(self, step: Step, layer: Layer, residual: Residual, readers: Readers) -> tuple[Projected, Residual]:
+        """Mixes the last block's output into the streams, and norms a weighted sum of them."""
         assert residual.mixing is not None
         weights = self.fn.at(layer), self.scale.at(layer), self.base.at(layer), self.norm.at(layer)
-        x, streams, mixing = hyper_connect(
-            backend, residual.stream, residual.update, residual.mixing, *weights, self.rule, forms
-        )
-        return x, residual._replace(stream=streams, mixing=mixing)
-
-    def project(
-        self,
-        backend: Backend,
-        layer: Layer,
-        residual: Residual,
-        weights: list[Matrix],
-        dtype: np.dtype,
-        forms: Forms | None = None,
-    ) -> _Projected:
-        x, residual = self(backend, layer, residual, forms or Forms.read_by(backend, weights))
-        return linear_partials(backend, x, weights, dtype), x, residual
+        streams, update, forms = residual.stream, step.all_reduce(residual.update), readers.forms(step)
+        x, streams, mixing = hyper_connect(step.backend, streams, update, residual.mixing, *weights, self.rule, forms)
+        return project(step, x, readers), residual._replace(stream=streams, mixing=mixing)
 
 
 def mixer_input(config: ModelConfig, scope: Scope) -> PlainInput | HyperInput:

@@ -4,17 +4,13 @@ A new model holds a `TensorSpec` in place of each array, so shapes, shardings an
 can be checked, before anything is allocated. A loader then maps each spec to an array.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
-import jax
-import jax.numpy as jnp
-import ml_dtypes
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Float, Shaped
 
 from glmjax.errors import InputError
 from glmjax.model.axes import Axis, Layout
@@ -30,9 +26,7 @@ from pallas_kernels.stacks import (
     Matrix,
     Vector,
     WeightFormat,
-    from_storage,
     storage_dtype,
-    to_storage,
 )
 
 FormatOf = Callable[[str], WeightFormat]  # from a matrix's name in the checkpoint
@@ -62,44 +56,26 @@ def _parameter(spec: TensorSpec) -> nnx.Param:
     return nnx.Param(spec, axes=spec.axes)
 
 
+@dataclass(frozen=True)
+class MatrixWithCopy(Matrix):
+    """Prompt steps within the PTPC window of `stage` read the copy."""
+
+    copy: Matrix
+    stage: str
+
+
 class Linear(nnx.Module):
     def __init__(self, weight: TensorSpec, scales: TensorSpec | None) -> None:
         assert weight.format is not None
         self.weight = _parameter(weight)
         self.scales = None if scales is None else _parameter(scales)
         self.format = weight.format
+        self.copy: Any = nnx.data(None)  # PTPC's
 
     def at(self, layer: Layer) -> Matrix:
         scales = None if self.scales is None else self.scales.get_value()
-        return Matrix(self.weight.get_value(), scales, self.format, layer)
-
-
-class PerChannelCopy(Linear):
-    """Plain weights once more, in FP8 with a scale for each output. `fill` makes it, once those are loaded."""
-
-    def __init__(self, original: Linear, fp8: np.dtype) -> None:
-        spec = original.weight.get_value()
-        if original.scales is not None:
-            raise InputError(f"kda_ptpc starts from plain weights, but {spec.names.flat[0]} is quantised")
-        codes = replace(spec, names=np.empty(0), format=WeightFormat(fp8, PER_CHANNEL), dtype=storage_dtype(fp8))
-        super().__init__(
-            codes, replace(codes, shape=(*spec.shape[:-1], 1), dtype=FLOAT32, axes=(*spec.axes[:-1], None))
-        )
-
-    def fill(self, original: Linear) -> None:
-        assert self.scales is not None
-        codes, scales = _per_channel(original.weight.get_value(), original.format.dtype, self.format.dtype)
-        self.weight.set_value(codes)
-        self.scales.set_value(scales)
-
-
-@functools.partial(jax.jit, static_argnums=(1, 2))
-def _per_channel(
-    stack: Shaped[Array, "layers outputs inputs"], dtype: np.dtype, fp8: np.dtype
-) -> tuple[Shaped[Array, "layers outputs inputs"], Float[Array, "layers outputs 1"]]:
-    values = from_storage(stack, dtype).astype(jnp.float32)
-    scales = jnp.maximum(jnp.abs(values).max(axis=-1, keepdims=True), 1e-30) / float(ml_dtypes.finfo(fp8).max)
-    return to_storage(values / scales, fp8), scales
+        parts = self.weight.get_value(), scales, self.format, layer
+        return MatrixWithCopy(*parts, self.copy.at(layer), self.copy.stage) if self.copy else Matrix(*parts)
 
 
 class Gain(nnx.Module):
@@ -120,6 +96,9 @@ class Scope:
     format_of: FormatOf
     scale_suffix: str
     runtime: Runtime
+
+    def at(self, *prefixes: str) -> "Scope":
+        return replace(self, prefixes=np.array(prefixes, object))
 
     def within(self, name: str) -> "Scope":
         return replace(self, prefixes=self.prefixes + f"{name}.")

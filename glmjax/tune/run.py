@@ -16,6 +16,7 @@ from glmjax.model.attention import SparseAttention
 from glmjax.model.decoder import Decoder
 from glmjax.model.kda import DeltaAttention
 from glmjax.model.moe import MixtureOfExperts
+from glmjax.model.ptpc import declare_copies
 from glmjax.model.runtime import PTPCWindows, Runtime
 from glmjax.textfiles import replace_text
 from glmjax.tune.search import NOISE, climb, measure, with_rules
@@ -33,7 +34,7 @@ class Tuning:
         one_layer = jax.tree.map(lambda spec: replace(spec, shape=(1, *spec.shape[1:])), declared)
         for stack in one_layer.stacks.values():
             if isinstance(stack, DeltaAttention):
-                stack.declare_copies(PTPCWindows(_ALWAYS, _ALWAYS), declared.runtime.backend.fp8)
+                declare_copies(stack, PTPCWindows(_ALWAYS, _ALWAYS), declared.runtime.backend.fp8)
         self._model, self._sizes, self._context, self._path = with_random_weights(one_layer), sizes, context, path
         self._runtime = replace(declared.runtime, ptpc=PTPCWindows())
         self._kept = {_place(rule): rule for rule in under_file(TileTable(()), path).rules} if path.exists() else {}
@@ -52,8 +53,8 @@ class Tuning:
                     yield from self._tune(name, shape, rounds, ptpc=True)
                 if isinstance(stack, SparseAttention) and shape in prompts:
                     yield from self._tune(name, shape, rounds, dense=True)
-            if isinstance(stack, MixtureOfExperts) and stack.shared is None and self._runtime.fusion == "auto":
-                yield self._find_fusion(name, stack.experts.gate_proj.format.bits, shapes)
+            if isinstance(stack, MixtureOfExperts) and not stack.experts.shared and self._runtime.fusion == "auto":
+                yield self._find_fusion(name, stack.experts.routed.gate_proj.format.bits, shapes)
             if isinstance(stack, DeltaAttention):
                 yield from self._find_ptpc(name, prompts)
             if isinstance(stack, SparseAttention) and prompts:

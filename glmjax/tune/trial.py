@@ -16,16 +16,16 @@ from glmjax.checkpoint.synthetic import uniform_noise
 from glmjax.engine.sizing import Shape
 from glmjax.errors import first_line
 from glmjax.model.attention import SparseAttention
-from glmjax.model.batch import Batch, Step
+from glmjax.model.batch import Batch
+from glmjax.model.block import Entries, State, run_block
 from glmjax.model.cache import Cache
 from glmjax.model.decoder import Decoder
-from glmjax.model.indexer import Indexer
+from glmjax.model.indexer import Indexer, IndexerLayer
 from glmjax.model.kda import DeltaAttention
-from glmjax.model.plan import Parts
 from glmjax.model.residual import Residual
 from glmjax.model.runtime import Runtime
+from glmjax.model.step import Step
 from glmjax.tune.outcome import Outcome
-from pallas_kernels.dense_mla import Selection
 from pallas_kernels.paging import PAGE_SIZE
 from pallas_kernels.stacks import Layer
 from pallas_kernels.tiles import Rule, Tiles, TileTable
@@ -58,9 +58,9 @@ class Trial:
         self._batch = random_batch(config.vocab_size, sequences, shape.tokens // sequences, context, decoding=decoding)
         self._x = uniform_noise((shape.tokens, config.hidden_size), 0).astype(model.runtime.backend.dtype)
         pages = sequences * math.ceil(context / PAGE_SIZE) * isinstance(block, SparseAttention)
-        plans = list({plan.mixer: plan for plan in config.layers if plan.indexer != "shared"}.values())
+        types = list({each.mixer: each for each in config.layers if each.indexer != "shared"}.values())
         self._new_cache = jax.jit(
-            lambda: with_random_pages(Cache.empty(config, plans, model.runtime, pages, sequences, drafts))
+            lambda: with_random_pages(Cache.empty(config, types, model.runtime, pages, sequences, drafts))
         )
         self._cache = self._new_cache()
 
@@ -101,18 +101,11 @@ class Trial:
     ) -> tuple[Results, Cache]:
         (block, indexer), config = jax.tree.unflatten(self._structure, weights), self._config
         step = Step.begin(config, runtime, batch, cache.recurrent if isinstance(block, DeltaAttention) else None)
-        residual = Residual.start(x, config.hyper.streams if config.hyper else None)
-        at: Parts[Layer] = Parts._make([Layer.at(0)] * len(Parts._fields))
-        selected = None
-        if isinstance(block, DeltaAttention):
-            assert cache.recurrent is not None
-            residual, state = block(step, at, residual, cache.recurrent)
-            cache = cache._replace(recurrent=state)
-        elif isinstance(block, SparseAttention):
-            residual, cache, (selected, _) = block(step, at, residual, cache, Selection(step.slots[:, None]), indexer)
-        else:
-            residual = block(step, at, residual)
-        return (residual.update, selected), cache
+        first, attends = Layer.at(0), isinstance(block, SparseAttention)
+        at = Entries(first, first, first, IndexerLayer(indexer, first, first))
+        state = State(cache, step.attention.empty_selection(config.index_topk))
+        residual, state = run_block(block, step, at, Residual.start(x, config.hyper), state)
+        return (step.all_reduce(residual.update), state.selection.slots if attends else None), state.cache
 
 
 def _abstract(array: Array) -> jax.ShapeDtypeStruct:

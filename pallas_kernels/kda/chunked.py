@@ -30,7 +30,6 @@ from pallas_kernels.kda.state import KDAState, StateRef, head_state, state_ref
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.matmul import tile_width
 from pallas_kernels.paging import Rows
-from pallas_kernels.stacks import Layer
 
 CHUNK = 32
 # Decays are taken relative to the middle of a chunk's range, so exponents stay within 80, and FP32 reaches 88.
@@ -60,11 +59,21 @@ class Factors(NamedTuple):
     decay: Float[Array, "chunks heads width"]  # e^G_last
 
 
-def partition(backend: Backend, rows: Rows, spans: Spans, state: KDAState) -> Partition | None:
-    """Made once for all the layers of a step. None if they will not need it."""
-    tokens, short = len(rows.lengths), state.short_span
-    if backend.kernels != "triton" or (rows.per_sequence or tokens) <= short:
-        return None
+class KDAMetadata(NamedTuple):
+    """What all the KDA layers of a step share."""
+
+    rows: Rows
+    spans: Spans
+    parts: Partition | None  # None if the kernels will not need it
+
+    @classmethod
+    def of(cls, backend: Backend, rows: Rows, spans: Spans, state: KDAState) -> "KDAMetadata":
+        chunked = backend.kernels == "triton" and (rows.per_sequence or len(rows.lengths)) > state.short_span
+        return cls(rows, spans, _partition(backend, len(rows.lengths), spans, state) if chunked else None)
+
+
+def _partition(backend: Backend, tokens: int, spans: Spans, state: KDAState) -> Partition:
+    short = state.short_span
 
     def cut(size: int) -> Pieces:
         counts = jnp.where(spans.counts > short, -(-spans.counts // size), 0)
@@ -77,13 +86,7 @@ def partition(backend: Backend, rows: Rows, spans: Spans, state: KDAState) -> Pa
 
 
 def run(
-    backend: Backend,
-    inputs: KDAInputs,
-    weights: KDAWeights,
-    spans: Spans,
-    parts: Partition,
-    state: KDAState,
-    layer: Layer,
+    backend: Backend, inputs: KDAInputs, weights: KDAWeights, spans: Spans, parts: Partition, state: KDAState
 ) -> tuple[Float[Array, "tokens heads*width"], KDAState]:
     """Leaves the rows of short spans unwritten, and the history as it was."""
     assert weights.FLOOR >= LOWEST_FLOOR
@@ -98,7 +101,7 @@ def run(
         weights=weights,
         spans=spans,
         chunks=parts.chunks,
-        ring=state.history.ref(layer),
+        ring=state.history.ref(),
         out=Factors._make(
             [
                 Output((chunks, heads, 4, CHUNK, padded), jnp.float16),
@@ -129,7 +132,7 @@ def run(
         (padded // chain_v, heads, len(spans.counts)),
         chain_tiles,
         maps=maps,
-        matrices=state_ref(state.matrices, layer, writable=False),
+        matrices=state_ref(state.matrices, state.layer, writable=False),
         entering=Output((segments, heads, padded, padded), jnp.float32),
         BLOCK_V=chain_v,
         **common,
@@ -141,7 +144,7 @@ def run(
         tiles,
         factors=factors,
         entering=entering,
-        matrices=state_ref(state.matrices, layer, writable=True),
+        matrices=state_ref(state.matrices, state.layer, writable=True),
         out=Output(inputs.value.shape, backend.dtype),
         BLOCK_V=block_v,
         **common,
@@ -192,7 +195,7 @@ def kda_factor_kernel(
     sequence = tl.load(chunks.owners + chunk)
     if sequence < 0:
         return
-    start, count, past, slot = load_span(spans, sequence)
+    start, count, past, index = load_span(spans, sequence)
     i, j, lanes = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :], tl.arange(0, BLOCK_K)[None, :]
     offsets = (chunk - tl.load(chunks.firsts + sequence)) * _CHUNK + i
     columns, mask = head * WIDTH + lanes, (offsets < count) & (lanes < WIDTH)
@@ -204,11 +207,11 @@ def kda_factor_kernel(
     falling, half = tl.exp(tl.cumsum(logs, 0) - middle), tl.exp(middle)
     tl.store(out.decay + entry * BLOCK_K + lanes, half * half)
 
-    keys = unit_rows(convolved(inputs.key, weights.key_taps, ring, start, past, slot, offsets, columns, mask, 1, TAPS))
+    keys = unit_rows(convolved(inputs.key, weights.key_taps, ring, start, past, index, offsets, columns, mask, 1, TAPS))
     keys_rising, keys_falling = keys / falling, keys * falling
     tl.store(tile + 2 * _CHUNK * BLOCK_K, keys_rising * half)
     high, low = _in_two_terms(keys_rising)
-    queries = convolved(inputs.query, weights.query_taps, ring, start, past, slot, offsets, columns, mask, 0, TAPS)
+    queries = convolved(inputs.query, weights.query_taps, ring, start, past, index, offsets, columns, mask, 0, TAPS)
     queries = unit_rows(queries) * falling
     tl.store(tile + 3 * _CHUNK * BLOCK_K, queries * (half * WIDTH**-0.5))
     attention = tl.where(j <= i, _against(queries, high, low) * WIDTH**-0.5, 0.0)
@@ -217,7 +220,7 @@ def kda_factor_kernel(
     betas = tl.sigmoid(tl.load(inputs.beta + (start + offsets) * HEADS + head, offsets < count, 0.0).to(tl.float32))
     inverse = _invert(tl.where(j < i, _against(keys_falling, high, low) * betas, 0.0)).to(tl.float16)
     tl.store(tile + _CHUNK * BLOCK_K, tl.dot(inverse, (keys_falling * half * betas).to(tl.float16)))
-    values = convolved(inputs.value, weights.value_taps, ring, start, past, slot, offsets, columns, mask, 2, TAPS)
+    values = convolved(inputs.value, weights.value_taps, ring, start, past, index, offsets, columns, mask, 2, TAPS)
     tl.store(tile, tl.dot(inverse, (values * betas).to(tl.float16)))
 
 
@@ -287,12 +290,12 @@ def kda_chain_kernel(
     NUM_STAGES: tl.constexpr,
 ) -> None:
     head, sequence = tl.program_id(1), tl.program_id(2)
-    _, count, past, slot = load_span(spans, sequence)
+    _, count, past, index = load_span(spans, sequence)
     if count <= parts.SHORT:
         return
     values, lanes = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[:, None], tl.arange(0, BLOCK_K)[None, :]
     mask = (values < matrices.WIDTH) & (lanes < matrices.WIDTH) & (past > 0)
-    state = tl.load(head_state(matrices, slot, head) + values * matrices.WIDTH + lanes, mask, 0.0)
+    state = tl.load(head_state(matrices, index, head) + values * matrices.WIDTH + lanes, mask, 0.0)
     entry = tl.load(parts.segments.firsts + sequence).to(tl.int64) * matrices.HEADS + head
     entering += (entry * BLOCK_K + values) * BLOCK_K + lanes
     maps += entry * 4 * BLOCK_K * BLOCK_K
@@ -326,7 +329,7 @@ def kda_scan_kernel(
     sequence = tl.load(parts.segments.owners + segment)
     if sequence < 0:
         return
-    start, count, _, slot = load_span(spans, sequence)
+    start, count, _, index = load_span(spans, sequence)
     base, first, end = _segment_chunks(spans, parts, sequence)
     values, lanes = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V), tl.arange(0, BLOCK_K)[None, :]
     i, j = tl.arange(0, _CHUNK)[:, None], tl.arange(0, _CHUNK)[None, :]
@@ -342,4 +345,4 @@ def kda_scan_kernel(
         tl.store(out + (start + chunk * _CHUNK) * (HEADS * WIDTH), tl.trans(outputs), stored)
     if first + parts.SEGMENT >= end:
         mask = (values[:, None] < WIDTH) & (lanes < WIDTH)
-        tl.store(head_state(matrices, slot, head) + values[:, None] * WIDTH + lanes, state, mask)
+        tl.store(head_state(matrices, index, head) + values[:, None] * WIDTH + lanes, state, mask)

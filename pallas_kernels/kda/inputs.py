@@ -39,7 +39,7 @@ def convolved(
     ring: RingRef,
     start: tl.tensor,
     past: tl.tensor,
-    slot: tl.tensor,
+    index: tl.tensor,
     offsets: tl.tensor,
     columns: tl.tensor,
     mask: tl.tensor,
@@ -47,7 +47,7 @@ def convolved(
     TAPS: tl.constexpr,
 ) -> tl.tensor:
     """SiLU of the causal convolution at `offsets` into a span, and zero where masked."""
-    x, held = x + start * ring.WIDTH, ring_part(ring, slot, PART)
+    x, held = x + start * ring.WIDTH, ring_part(ring, index, PART)
     total = 0.0
     for tap in tl.static_range(TAPS):
         values = load_looking_back(x, held, ring, past, offsets - (TAPS - 1 - tap), columns, mask)

@@ -12,28 +12,21 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.backend import Backend
 from pallas_kernels.history import RingRef, Spans, load_span, remember, ring_part
 from pallas_kernels.kda import chunked
+from pallas_kernels.kda.chunked import KDAMetadata
 from pallas_kernels.kda.inputs import KDAInputs, KDAWeights, convolved, log_decays, unit_rows
 from pallas_kernels.kda.reference import kda, keep_tokens
 from pallas_kernels.kda.state import KDAState, StateRef, head_state, state_ref
 from pallas_kernels.launcher import InPlace, Output, launch
-from pallas_kernels.paging import Rows
 from pallas_kernels.stacks import Layer
 
 
 @kda.register("triton")
 def _triton_kda(
-    backend: Backend,
-    inputs: KDAInputs,
-    weights: KDAWeights,
-    rows: Rows,
-    spans: Spans,
-    parts: chunked.Partition | None,
-    state: KDAState,
-    layer: Layer,
+    backend: Backend, step: KDAMetadata, inputs: KDAInputs, weights: KDAWeights, state: KDAState
 ) -> tuple[Float[Array, "tokens heads*width"], KDAState]:
-    outputs = None
+    (_, spans, parts), layer, outputs = step, state.layer, None
     if parts is not None:
-        outputs, state = chunked.run(backend, inputs, weights, spans, parts, state, layer)
+        outputs, state = chunked.run(backend, inputs, weights, spans, parts, state)
     sequences, (heads, width, _) = len(spans.counts), state.matrices.shape[2:]
     tiles = backend.tiles("kda_decode", programs=sequences * heads)
     block_v = min(tiles["block_v"], triton.next_power_of_2(width))
@@ -46,7 +39,7 @@ def _triton_kda(
         weights=weights,
         spans=spans,
         matrices=state_ref(state.matrices, layer, writable=state.log is None),
-        ring=state.history.ref(layer, writable=True),
+        ring=state.history.ref(writable=True),
         log=None if state.log is None else state_ref(state.log, layer, writable=True),
         out=Output(inputs.value.shape, backend.dtype) if outputs is None else InPlace(outputs, backend.dtype),
         SHORT=state.short_span,
@@ -93,7 +86,7 @@ def kda_decode_kernel(
     WIDTH: tl.constexpr = matrices.WIDTH
     TAPS: tl.constexpr = weights.TAPS
     head = tl.program_id(1)
-    start, count, past, slot = load_span(spans, tl.program_id(2))
+    start, count, past, index = load_span(spans, tl.program_id(2))
     if count == 0:
         return
     # As rows and columns, these would impose their layout on the matrix, and its sums would cross warps.
@@ -102,16 +95,16 @@ def kda_decode_kernel(
     is_value, is_key = values < WIDTH, keys < WIDTH
 
     if count <= SHORT:
-        place = head_state(matrices, slot, head) + values[:, None] * WIDTH + keys[None, :]
+        place = head_state(matrices, index, head) + values[:, None] * WIDTH + keys[None, :]
         in_matrix = is_value[:, None] & is_key[None, :]
         matrix = tl.load(place, in_matrix & (past > 0), 0.0)
         for token in range(count if SHORT > 1 else 1):
             query = convolved(
-                inputs.query, weights.query_taps, ring, start, past, slot, token, key_columns, is_key, 0, TAPS
+                inputs.query, weights.query_taps, ring, start, past, index, token, key_columns, is_key, 0, TAPS
             )
-            key = convolved(inputs.key, weights.key_taps, ring, start, past, slot, token, key_columns, is_key, 1, TAPS)
+            key = convolved(inputs.key, weights.key_taps, ring, start, past, index, token, key_columns, is_key, 1, TAPS)
             value = convolved(
-                inputs.value, weights.value_taps, ring, start, past, slot, token, value_columns, is_value, 2, TAPS
+                inputs.value, weights.value_taps, ring, start, past, index, token, value_columns, is_value, 2, TAPS
             )
             decay = tl.exp(
                 log_decays(inputs, weights, start + token, head, key_columns, is_key, matrices.HEADS, ring.WIDTH)
@@ -125,7 +118,7 @@ def kda_decode_kernel(
             output = tl.sum(matrix * query[None, :], 1) * WIDTH**-0.5
             tl.store(out + (start + token) * ring.WIDTH + value_columns, output, is_value)
             if log is not None:
-                entry = head_state(log, slot, head) + token * 3 * WIDTH
+                entry = head_state(log, index, head) + token * 3 * WIDTH
                 tl.store(entry + keys, decay, is_key & (tl.program_id(0) == 0))
                 tl.store(entry + WIDTH + keys, key, is_key & (tl.program_id(0) == 0))
                 tl.store(entry + 2 * WIDTH + values, update, is_value)
@@ -134,9 +127,9 @@ def kda_decode_kernel(
 
     # The ring has room for a short span beside the rows that other programs may still be reading.
     columns, mask = value_columns[None, :], is_value[None, :]
-    remember(inputs.query + start * ring.WIDTH, ring_part(ring, slot, 0), ring, past, count, columns, mask)
-    remember(inputs.key + start * ring.WIDTH, ring_part(ring, slot, 1), ring, past, count, columns, mask)
-    remember(inputs.value + start * ring.WIDTH, ring_part(ring, slot, 2), ring, past, count, columns, mask)
+    remember(inputs.query + start * ring.WIDTH, ring_part(ring, index, 0), ring, past, count, columns, mask)
+    remember(inputs.key + start * ring.WIDTH, ring_part(ring, index, 1), ring, past, count, columns, mask)
+    remember(inputs.value + start * ring.WIDTH, ring_part(ring, index, 2), ring, past, count, columns, mask)
 
 
 @triton.jit
@@ -144,16 +137,16 @@ def kda_keep_kernel(spans: Spans, kept: tl.tensor, log: StateRef, matrices: Stat
     WIDTH: tl.constexpr = matrices.WIDTH
     TILES: tl.constexpr = (WIDTH + BLOCK_V - 1) // BLOCK_V
     head, layer = tl.program_id(0) // TILES, tl.program_id(1)
-    _, count, past, slot = load_span(spans, tl.program_id(2))
+    _, count, past, index = load_span(spans, tl.program_id(2))
     if (count == 0) | (3 * count > log.ROWS):
         return
     values = tl.program_id(0) % TILES * BLOCK_V + tl.arange(0, BLOCK_V)
     keys = tl.arange(0, triton.next_power_of_2(WIDTH))
-    place = head_state(matrices, slot, head, layer) + values[:, None] * WIDTH + keys[None, :]
+    place = head_state(matrices, index, head, layer) + values[:, None] * WIDTH + keys[None, :]
     mask = (values[:, None] < WIDTH) & (keys[None, :] < WIDTH)
     matrix = tl.load(place, mask & (past > 0), 0.0)
     for token in range(tl.load(kept + tl.program_id(2))):
-        entry = head_state(log, slot, head, layer) + token * 3 * WIDTH
+        entry = head_state(log, index, head, layer) + token * 3 * WIDTH
         decay, key = tl.load(entry + keys, keys < WIDTH, 0.0), tl.load(entry + WIDTH + keys, keys < WIDTH, 0.0)
         update = tl.load(entry + 2 * WIDTH + values, values < WIDTH, 0.0)
         matrix = matrix * decay[None, :] + update[:, None] * key[None, :]

@@ -14,7 +14,7 @@ from pallas_kernels.mqa_logits import mqa_logits
 from pallas_kernels.paging import PAGE_SIZE, PagedCache, Rows
 from pallas_kernels.pallas.call import NOWHERE, Ref, call, load, product, store
 from pallas_kernels.rope import Rotary
-from pallas_kernels.stacks import Layer, Vector, from_storage, to_storage
+from pallas_kernels.stacks import Vector, from_storage, to_storage
 
 _PROGRAMS = 1024  # few rows split their keys until there are about this many
 
@@ -30,7 +30,6 @@ def _prepare_index(
     rotary: Rotary,
     slots: Int32[Array, " tokens"],
     cache: PagedCache,
-    layer: Layer,
 ) -> tuple[IndexQueries, PagedCache]:
     tokens, head_count, width = queries.shape
 
@@ -68,7 +67,12 @@ def _prepare_index(
     vectors, weights, data, scales = call(
         prepare_index_kernel,
         (tokens,),
-        [(queries, keys, head_weights), (norm_weight.read(), norm_bias.read()), rotary, (layer.entry[None], slots)],
+        [
+            (queries, keys, head_weights),
+            (norm_weight.read(), norm_bias.read()),
+            rotary,
+            (cache.layer.entry[None], slots),
+        ],
         [jax.ShapeDtypeStruct(queries.shape, backend.fp8), jax.ShapeDtypeStruct(head_weights.shape, jnp.float32)],
         in_place=[cache.data, cache.scales],
     )
@@ -77,7 +81,7 @@ def _prepare_index(
 
 @mqa_logits.register("pallas")
 def _mqa_logits(
-    backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCache, layer: Layer
+    backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCache
 ) -> Float[Array, "tokens capacity"]:
     tokens, head_count, width = queries.vectors.shape
     splits = min(pl.cdiv(_PROGRAMS, tokens), pl.cdiv(rows.capacity, PAGE_SIZE))
@@ -97,6 +101,6 @@ def _mqa_logits(
             terms = jnp.maximum(product(keys, vectors), 0) * weights[None, :]
             store(out, token, positions, values=terms.sum(axis=1) * load(scales, at, slots))
 
-    inputs = queries, rows, cache.data, cache.scales, layer.entry[None]
+    inputs = queries, rows, cache.data, cache.scales, cache.layer.entry[None]
     scores = jax.ShapeDtypeStruct((tokens, rows.capacity), jnp.float32)
     return call(mqa_logits_kernel, (tokens, splits), inputs, [scores])[0]

@@ -41,8 +41,8 @@ class Step(NamedTuple):
 
     def ring(self, random, parts, size, width, behind):
         """Random in layer 1 for the positions just `behind` each span, and NaN everywhere else."""
-        data = np.full((2, len(self.spans.slots) + 1, parts, size, width), np.nan, BFLOAT16)
-        for past, slot in zip(self.spans.past, self.spans.slots, strict=True):
+        data = np.full((2, len(self.spans.state_indices) + 1, parts, size, width), np.nan, BFLOAT16)
+        for past, slot in zip(self.spans.past, self.spans.state_indices, strict=True):
             for position in range(max(past - behind, 0), past):
                 data[1, slot, :, position % size] = random.normal(parts, width)
         return Ring(data.view(storage_dtype(BFLOAT16)), BFLOAT16)

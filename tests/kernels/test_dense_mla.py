@@ -8,12 +8,9 @@ import pytest
 
 from pallas_kernels.activations import Forms
 from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.attend import AttentionMetadata, absorb_and_cache, attend
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.dense_mla import Selection, dense_mla
-from pallas_kernels.dense_plan import plan_dense, selection_mask
-from pallas_kernels.mla_prepare import prepare_mla
-from pallas_kernels.mla_values import expand_values
-from pallas_kernels.sparse_mla import sparse_mla
+from pallas_kernels.dense_prompts import choose_dense_prompts, selection_mask
 from pallas_kernels.top_k import top_k_slots
 from tests.kernels.flash import with_tiles
 from tests.kernels.inputs import (
@@ -45,21 +42,14 @@ def mixed_step(pair, size):
     return pair, step._replace(rows=replace(step.rows, page_table=table))
 
 
-def attend(size, pool, forms):
+def attention(size, pool, forms):
     def operation(backend, queries, kv_b, gain, rotary, selected, step, cache):
-        plan = plan_dense(backend, *step, size.heads, pool)
-        kv_b, lengths, skipped = kv_b.matrix(), step.rows.lengths, plan and plan.rows
-        keys, nowhere = np.zeros((len(queries), cache.data.shape[2]), BFLOAT16), np.full(len(queries), -1, np.int32)
-        absorbed, _ = prepare_mla(
-            backend, queries, keys, kv_b, vector(gain), 1, rotary, nowhere, cache, layer(), skipped
-        )
-        mixed = sparse_mla(backend, absorbed, selected, lengths, cache, layer(), size.latent, 0.1, pool, skipped)
-        values = expand_values(backend, mixed, kv_b, size.value, forms, skipped)
-        if plan is None:
-            return values, None
-        selection = Selection(selected, selection_mask(backend, selected, lengths, plan, cache, pool))
-        arguments = selection, lengths, plan, cache, layer(), kv_b, 0.1, pool, values, forms
-        return dense_mla(backend, queries, absorbed, *arguments), plan.rows
+        step = AttentionMetadata.of(backend, *step, rotary, size.heads, pool)
+        step, kv_b, cache = step._replace(slots=np.full(len(queries), -1, np.int32)), kv_b.matrix(), cache.at(layer())
+        keys = np.zeros((len(queries), cache.data.shape[2]), BFLOAT16)
+        queries, _ = absorb_and_cache(backend, step, queries, keys, kv_b, vector(gain), 1, cache)
+        selection = step.selection(backend, selected, cache)
+        return attend(backend, step, queries, selection, cache, kv_b, size.value, forms), step.dense_rows
 
     return operation
 
@@ -90,12 +80,14 @@ def test_a_step_with_dense_and_gathered_rows(pair, size, pool, weight_format, ca
     pair, step = mixed_step(pair, size)
     forms = Forms(group=min(size.value & -size.value, 128))
     inputs = attention_inputs(pair, size, step, pool, weight_format, cache_dtype)
-    (actual, dense), (expected, _) = pair.run(attend(size, pool, forms), *inputs)
+    (actual, dense), (expected, _) = pair.run(attention(size, pool, forms), *inputs)
 
     np.testing.assert_array_equal(dense, np.isin(step.rows.sequences, [1, 4]) & (step.rows.lengths > 0))
     for rows in map(step.rows_of, (1, 4)):
         assert error(actual.wide[rows], expected.wide[rows]) < BF16_ERROR
-    gathered, _ = run(with_tiles(pair, "dense_prompts", from_tokens=2**20).triton, attend(size, pool, forms), *inputs)
+    gathered, _ = run(
+        with_tiles(pair, "dense_prompts", from_tokens=2**20).triton, attention(size, pool, forms), *inputs
+    )
     np.testing.assert_array_equal(actual.wide[dense == 0], gathered.wide[dense == 0])
     requantized = run(pair.xla, forms.make, actual.wide)
     assert error(dequantized(actual, forms.group), dequantized(requantized, forms.group)) < FP8_ERROR
@@ -108,7 +100,7 @@ def test_a_nan_reaches_only_the_tokens_that_attend_to_it(pair, size):
     *inputs, selected, _, cache = attention_inputs(pair, size, step, 1, PLAIN, BFLOAT16)
     slot = slots_of(step.rows, 0, 70)
     cache.data[1, slot, 0] = BFLOAT16.type(np.nan).view(np.uint16)
-    values, dense = run(pair.triton, attend(size, 1, Forms()), *inputs, selected, step, cache)
+    values, dense = run(pair.triton, attention(size, 1, Forms()), *inputs, selected, step, cache)
     assert dense[:100].all()
     np.testing.assert_array_equal(np.isnan(values.wide.astype(np.float32)).any(axis=1), (selected == slot).any(axis=1))
 
@@ -117,10 +109,12 @@ def test_a_nan_reaches_only_the_tokens_that_attend_to_it(pair, size):
 def test_the_mask_has_a_bit_for_each_selected_token(pair, size, pool):
     pair, step = mixed_step(pair, size)
     *_, selected, _, cache = attention_inputs(pair, size, step, pool, PLAIN, FP8_OCP)
-    plan = run(pair.triton, lambda backend, step: plan_dense(backend, *step, size.heads, pool), step)
-    actual, expected = pair.run(lambda *inputs: selection_mask(*inputs, pool), selected, step.rows.lengths, plan, cache)
+    dense = run(pair.triton, lambda backend, step: choose_dense_prompts(backend, *step, size.heads, pool), step)
+    actual, expected = pair.run(
+        lambda *inputs: selection_mask(*inputs, pool), selected, step.rows.lengths, dense, cache
+    )
     np.testing.assert_array_equal(actual, expected)
-    lengths = step.rows.lengths * plan.rows
+    lengths = step.rows.lengths * dense.rows
     counts = np.unpackbits(actual.view(np.uint8), axis=1).sum(axis=1)
     np.testing.assert_array_equal(counts, np.minimum(lengths - lengths % pool, size.top_k) + lengths % pool)
 
@@ -128,11 +122,11 @@ def test_the_mask_has_a_bit_for_each_selected_token(pair, size, pool):
 def test_chunks_that_the_scratch_memory_cannot_hold_gather(pair):
     pair = with_tiles(pair, "dense_prompts", from_tokens=32, most_keys=256, keys_per_query=8)
     step = Step.of([32] * 5, [0, 224, 225, 224, 224])
-    plan = run(pair.triton, lambda backend, step: plan_dense(backend, *step, 8, 1), step)
-    assert plan.rows[step.spans.starts].tolist() == [1, 1, 0, 1, 0]
-    assert (plan.key_slots >= 0).sum() == 64 + 2 * 256
+    dense = run(pair.triton, lambda backend, step: choose_dense_prompts(backend, *step, 8, 1), step)
+    assert dense.rows[step.spans.starts].tolist() == [1, 1, 0, 1, 0]
+    assert (dense.key_slots >= 0).sum() == 64 + 2 * 256
 
 
-def test_decoding_and_small_steps_have_no_plan(pair):
+def test_decoding_and_small_steps_attend_to_nothing_densely(pair):
     for step in (Step.of([4] * 512, [9] * 512, per_sequence=4), Step.of([100], [0])):
-        assert jax.eval_shape(lambda step: plan_dense(pair.triton, *step, 8, 1), step) is None
+        assert jax.eval_shape(lambda step: choose_dense_prompts(pair.triton, *step, 8, 1), step) is None

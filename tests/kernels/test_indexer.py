@@ -32,7 +32,7 @@ def index_inputs(random, size):
 
 
 def write_index(backend, queries, keys, weights, gain, bias, rotary, slots, cache):
-    return prepare_index(backend, queries, keys, weights, vector(gain), vector(bias), rotary, slots, cache, layer())
+    return prepare_index(backend, queries, keys, weights, vector(gain), vector(bias), rotary, slots, cache.at(layer()))
 
 
 def random_queries(random, size, tokens):
@@ -41,7 +41,7 @@ def random_queries(random, size, tokens):
 
 
 def score(backend, queries, rows, cache):
-    return mqa_logits(backend, queries, rows, cache, layer())
+    return mqa_logits(backend, queries, rows, cache.at(layer()))
 
 
 @with_pallas()

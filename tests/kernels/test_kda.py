@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.backend import BFLOAT16, FLOAT32
-from pallas_kernels.kda.chunked import CHUNK, partition
+from pallas_kernels.kda.chunked import CHUNK, KDAMetadata
 from pallas_kernels.kda.inputs import KDAInputs, KDAWeights
 from pallas_kernels.kda.reference import kda, keep_tokens
 from pallas_kernels.kda.state import KDAState
@@ -32,9 +32,9 @@ def kda_inputs(random, size, *tokens):
 
 def kda_state(random, size, step, drafts=0):
     """NaN wherever no sequence has left anything, which includes the slots of those that start now."""
-    heads, width, slots = size.heads, size.kda_width, len(step.spans.slots) + 1
+    heads, width, slots = size.heads, size.kda_width, len(step.spans.state_indices) + 1
     matrices = np.full((2, slots, heads, width, width), np.nan, FLOAT32)
-    for slot in step.spans.slots[step.spans.past > 0]:
+    for slot in step.spans.state_indices[step.spans.past > 0]:
         matrices[1, slot] = random.normal(heads, width, width, dtype=FLOAT32, scale=0.3)
     log = np.full((2, slots, heads, 3 * (1 + drafts), width), np.nan, FLOAT32) if drafts else None
     return KDAState(matrices, step.ring(random, 3, TAPS + drafts, heads * width, TAPS - 1), log)
@@ -49,7 +49,7 @@ def step_inputs(size, step, drafts=0, forget_bias=None):
 
 def mix(backend, inputs, weights, step, state, state_layer=None):
     weights = KDAWeights(*map(vector, weights), TAPS, FLOOR)
-    return kda(backend, inputs, weights, *step, partition(backend, *step, state), state, state_layer or layer())
+    return kda(backend, KDAMetadata.of(backend, *step, state), inputs, weights, state.at(state_layer or layer()))
 
 
 def mix_and_keep(backend, inputs, weights, step, state, kept):
@@ -62,7 +62,7 @@ def assert_step_agrees(pair, inputs, weights, step, state):
     (outputs, after), (expected_outputs, expected) = pair.run(mix, inputs, weights, step, state)
     untouched = np.ones(state.matrices.shape[:2], bool)
     for sequence in np.flatnonzero(step.spans.counts):
-        rows, slot, count = step.rows_of(sequence), step.spans.slots[sequence], step.spans.counts[sequence]
+        rows, slot, count = step.rows_of(sequence), step.spans.state_indices[sequence], step.spans.counts[sequence]
         assert error(outputs[rows], expected_outputs[rows]) < BF16_ERROR, count
         if count <= state.short_span and state.log is not None:
             assert error(*(each.log[1, slot, :, : 3 * count] for each in (after, expected))) < FP32_ERROR, count
@@ -155,11 +155,11 @@ def test_keeping_each_number_of_tokens(pair, flash):
     step, kept = Step.of([4, 4, 4, 4, 4, 2, 0, 5], [9, 9, 9, 9, 9, 0, 9, 9]), np.int32([0, 1, 2, 3, 4, 2, 1, 5])
     state = kda_state(random, flash, step, drafts)
     state.matrices[0] = -state.matrices[1]
-    for slot, count in zip(step.spans.slots[:6], kept, strict=False):
+    for slot, count in zip(step.spans.state_indices[:6], kept, strict=False):
         state.log[:, slot, :, : 3 * count] = random.normal(2, flash.heads, 3 * count, flash.kda_width)
 
     after, expected = pair.run(keep_tokens, step.spans, kept, state)
-    changed = np.isin(np.arange(state.matrices.shape[1]), step.spans.slots[1:6])
+    changed = np.isin(np.arange(state.matrices.shape[1]), step.spans.state_indices[1:6])
     assert error(after.matrices[:, changed], expected.matrices[:, changed]) < FP32_ERROR
     np.testing.assert_array_equal(after.matrices[:, ~changed], state.matrices[:, ~changed])
 
@@ -193,7 +193,7 @@ def test_rejected_drafts_leave_no_trace(pair, flash, kernels):
         outputs, state = run_step(backend, inputs, weights, step, state, kept)
         same_rows = (whole.spans.starts[step.rows.sequences] + step.rows.lengths - 1)[stands]
         assert error(outputs[stands], expected_outputs[same_rows]) < BF16_ERROR
-    for slot in first.spans.slots:
+    for slot in first.spans.state_indices:
         assert error(state.matrices[1, slot], expected.matrices[1, slot]) < BF16_ERROR
 
 

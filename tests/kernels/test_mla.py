@@ -45,7 +45,7 @@ def latent_inputs(random, size, tokens, weight_format, cache_dtype):
 
 
 def write_latents(backend, queries, keys, kv_b, gain, rotary, slots, cache):
-    return prepare_mla(backend, queries, keys, kv_b.matrix(), vector(gain), 1e-5, rotary, slots, cache, layer())
+    return prepare_mla(backend, queries, keys, kv_b.matrix(), vector(gain), 1e-5, rotary, slots, cache.at(layer()))
 
 
 def attention_inputs(random, size, tokens, cache_dtype):
@@ -61,7 +61,7 @@ def attention_inputs(random, size, tokens, cache_dtype):
 
 
 def attend(size):
-    return lambda backend, *inputs: sparse_mla(backend, *inputs, layer(), size.latent, 0.1)
+    return lambda backend, *inputs: sparse_mla(backend, *inputs[:3], inputs[3].at(layer()), size.latent, 0.1)
 
 
 @pytest.mark.parametrize("regime", ["one", "decode", "prefill"])

@@ -68,7 +68,7 @@ def pooling_inputs(random, size, step, drafts=0):
 def write_pools(backend, projected, weights, step, cache, ring, at=None):
     rows, pooling = jax.tree.map(jax.numpy.asarray, step.rows), Pooling(*map(vector, weights))
     place = rows.pooled(POOL), step.spans, rows.slots(rows.lengths[:, None] - 1)[:, 0]
-    return prepare_pooled_index(backend, *projected, pooling, *place, cache, ring, at or layer())
+    return prepare_pooled_index(backend, *projected, pooling, *place, cache.at(at or layer()), ring.at(at or layer()))
 
 
 def keys_in(cache, slots):
@@ -176,7 +176,7 @@ def pooled_attention_inputs(random, size, tokens, cache_dtype):
 def attend_to_pools(size, selector):
     def operation(backend, queries, scores, rows, cache):
         selected = top_k_slots(selector, scores, rows, size.top_k // POOL)
-        return sparse_mla(backend, queries, selected, rows.lengths, cache, layer(), size.latent, 0.1, POOL)
+        return sparse_mla(backend, queries, selected, rows.lengths, cache.at(layer()), size.latent, 0.1, POOL)
 
     return operation
 

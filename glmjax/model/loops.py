@@ -15,7 +15,7 @@ _LONGEST_PERIOD = 8
 T = TypeVar("T")
 
 
-class Parts(NamedTuple, Generic[T]):
+class LayerStacks(NamedTuple, Generic[T]):
     """Something about each of the stacks that one layer uses."""
 
     number: T  # of the layer in the whole model
@@ -30,11 +30,13 @@ class Parts(NamedTuple, Generic[T]):
 class LoopedLayer:
     """A layer of a loop's body: its stacks, and its entry in each as (stride, first)."""
 
-    stacks: Parts[str]
-    entries: Parts[tuple[int, int]]
+    stacks: LayerStacks[str]
+    entries: LayerStacks[tuple[int, int]]
 
-    def at(self, step: Int32[Array, ""]) -> Parts[Layer]:
-        return Parts._make(entry and Layer(step, np.int32(entry[0]), np.int32(entry[1])) for entry in self.entries)
+    def at(self, step: Int32[Array, ""]) -> LayerStacks[Layer]:
+        return LayerStacks._make(
+            entry and Layer(step, np.int32(entry[0]), np.int32(entry[1])) for entry in self.entries
+        )
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Loop:
     body: tuple[LoopedLayer, ...]
 
 
-def find_loops(layers: Sequence[Parts[str]], start: int = 0) -> tuple[Loop, ...]:
+def find_loops(layers: Sequence[LayerStacks[str]], start: int = 0) -> tuple[Loop, ...]:
     """Takes, from layer `start` on, whichever repeating period covers the most layers."""
     loops = []
     while start < len(layers):
@@ -53,13 +55,15 @@ def find_loops(layers: Sequence[Parts[str]], start: int = 0) -> tuple[Loop, ...]
         looped = []
         for index, layer in enumerate(body, start):
             used = Counter(stack for earlier in layers[:index] for stack in earlier)
-            looped.append(LoopedLayer(layer, Parts._make(stack and (strides[stack], used[stack]) for stack in layer)))
+            looped.append(
+                LoopedLayer(layer, LayerStacks._make(stack and (strides[stack], used[stack]) for stack in layer))
+            )
         loops.append(Loop(repeats, tuple(looped)))
         start += period * repeats
     return tuple(loops)
 
 
-def _best_period(layers: Sequence[Parts[str]]) -> tuple[int, int]:
+def _best_period(layers: Sequence[LayerStacks[str]]) -> tuple[int, int]:
     best = (1, 1)
     for period in range(1, _LONGEST_PERIOD + 1):
         repeats = 1

@@ -26,7 +26,7 @@ _LARGEST_POOL = 16  # whose bits `mask_kernel` can set at once
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class DensePlan:
+class DensePrompts:
     """The keys of the chosen sequences lie end to end in one list. Each one's last key is repeated to fill a tile."""
 
     rows: Int32[Array, " tokens"]  # 1 for a token that attends densely
@@ -45,7 +45,7 @@ def key_room(backend: Backend, tokens: int, heads: int) -> tuple[int, int]:
     return (reach, max(reach, 2 * tokens)) if min(tokens, reach) >= rule["from_tokens"] else (0, 0)
 
 
-def plan_dense(backend: Backend, rows: Rows, spans: Spans, heads: int, pool: int) -> DensePlan | None:
+def choose_dense_prompts(backend: Backend, rows: Rows, spans: Spans, heads: int, pool: int) -> DensePrompts | None:
     tokens = len(rows.lengths)
     if rows.per_sequence or pool > _LARGEST_POOL:
         return None
@@ -75,7 +75,7 @@ def plan_dense(backend: Backend, rows: Rows, spans: Spans, heads: int, pool: int
     first_keys, seen = (padded.cumsum() - padded)[owners], spans.past[owners] + done + counts
     query_tiles = jnp.stack([spans.starts[owners] + done, counts, first_keys, seen], axis=1)
     dense_rows = (chosen[rows.sequences] & (rows.lengths > 0)).astype(jnp.int32)
-    return DensePlan(dense_rows, key_slots, positions, query_tiles, triton.cdiv(reach, unit) * unit)
+    return DensePrompts(dense_rows, key_slots, positions, query_tiles, triton.cdiv(reach, unit) * unit)
 
 
 def _spread(counts: Int32[Array, " owners"], size: int) -> tuple[Int32[Array, " size"], Int32[Array, " size"]]:
@@ -90,16 +90,16 @@ def selection_mask(
     backend: Backend,
     selected: Int32[Array, "tokens k"],
     lengths: Int32[Array, " tokens"],
-    plan: DensePlan,
+    dense: DensePrompts,
     cache: PagedCache,
     pool: int,
 ) -> Int32[Array, "tokens reach/32"]:
     """A bit for each position that a dense row attends to, the lowest first. `selected` is as `sparse_mla` takes it."""
-    page_positions, lengths, tokens = _page_positions(plan, cache), lengths * plan.rows, len(selected)
+    page_positions, lengths, tokens = _page_positions(dense, cache), lengths * dense.rows, len(selected)
     slots = selected_slots(selected, lengths, pool)
     positions = page_positions[slots // PAGE_SIZE] + slots % PAGE_SIZE
-    positions = jnp.where((slots >= 0) & (positions < lengths[:, None]), positions, plan.reach)
-    bits = jnp.zeros((tokens, plan.reach), bool).at[np.arange(tokens)[:, None], positions].set(True, mode="drop")
+    positions = jnp.where((slots >= 0) & (positions < lengths[:, None]), positions, dense.reach)
+    bits = jnp.zeros((tokens, dense.reach), bool).at[np.arange(tokens)[:, None], positions].set(True, mode="drop")
     return jnp.packbits(bits, axis=1, bitorder="little").view(jnp.int32)
 
 
@@ -108,11 +108,11 @@ def _triton(
     backend: Backend,
     selected: Int32[Array, "tokens k"],
     lengths: Int32[Array, " tokens"],
-    plan: DensePlan,
+    dense: DensePrompts,
     cache: PagedCache,
     pool: int,
 ) -> Int32[Array, "tokens reach/32"]:
-    page_positions, lengths, tokens = _page_positions(plan, cache), lengths * plan.rows, len(selected)
+    page_positions, lengths, tokens = _page_positions(dense, cache), lengths * dense.rows, len(selected)
     return launch(
         backend,
         mask_kernel,
@@ -121,18 +121,18 @@ def _triton(
         selected=selected,
         lengths=lengths,
         page_positions=page_positions,
-        out=Output((tokens, plan.reach // 32), jnp.int32),
+        out=Output((tokens, dense.reach // 32), jnp.int32),
         K=selected.shape[1],
         POOL=pool,
-        WORDS=plan.reach // 32,
+        WORDS=dense.reach // 32,
     )["out"]
 
 
-def _page_positions(plan: DensePlan, cache: PagedCache) -> Int32[Array, " pages"]:
+def _page_positions(dense: DensePrompts, cache: PagedCache) -> Int32[Array, " pages"]:
     """Where each page starts in its sequence. Sequences that share a page have it at the same position."""
-    page_count, first_slots = cache.data.shape[1] // PAGE_SIZE, plan.key_slots[::PAGE_SIZE]
+    page_count, first_slots = cache.data.shape[1] // PAGE_SIZE, dense.key_slots[::PAGE_SIZE]
     pages = jnp.where(first_slots >= 0, first_slots // PAGE_SIZE, page_count)
-    first_positions = plan.key_positions[::PAGE_SIZE] // PAGE_SIZE * PAGE_SIZE
+    first_positions = dense.key_positions[::PAGE_SIZE] // PAGE_SIZE * PAGE_SIZE
     return jnp.zeros(page_count, jnp.int32).at[pages].set(first_positions, mode="drop")
 
 
