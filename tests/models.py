@@ -80,3 +80,12 @@ def score_replies(texts, answers):
     """The share of sums and of lookups that are right, for replies to `demo_questions`."""
     finals = [re.findall(r"\d+", text.partition("</think>")[2])[-1:] for text in texts]
     return np.reshape([final == [answer] for final, answer in zip(finals, answers, strict=True)], (2, -1)).mean(axis=1)
+
+
+PTPC_MODULES = "qkv_proj,f_a_proj,g_a_proj,o_proj"
+
+
+def ptpc_window(tmp_path, first, last):
+    rule = f"[{{from_tokens: {first}, to_tokens: {last}}}]"
+    (tmp_path / "tiles.yaml").write_text(f"format_version: 1\noperations: {{ptpc_input: {rule}, ptpc_output: {rule}}}")
+    return tmp_path / "tiles.yaml"

@@ -29,8 +29,7 @@ from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.launcher import gpu
 from tests.checkpoints import write_json, write_tensors
 from tests.command import glmjax as command
-from tests.models import demo_questions, score_replies
-from tests.test_ptpc import ALL, window
+from tests.models import PTPC_MODULES, demo_questions, ptpc_window, score_replies
 
 pytestmark = pytest.mark.gpu
 
@@ -68,7 +67,10 @@ def test_ptpc_in_every_prompt_step_changes_no_score_of_the_flash_demo(tmp_path):
     write_json(tmp_path / "items.json", items)
     flags = ["--model", "demo-flash", "--data", tmp_path / "items.json", "--temperature", 0, "--max-tokens", 100]
     flags += ["--max-num-seqs", 16, "--max-num-batched-tokens", 64]
-    for name, forced in (("bf16", []), ("ptpc", ["--kda-ptpc", ALL, "--tile-table", window(tmp_path, 1, 64)])):
+    for name, forced in (
+        ("bf16", []),
+        ("ptpc", ["--kda-ptpc", PTPC_MODULES, "--tile-table", ptpc_window(tmp_path, 1, 64)]),
+    ):
         # A step is compiled only when it is about to run.
         with mock.patch.object(gpu, "_serialize", wraps=gpu._serialize) as compiled:
             assert command("eval", "custom", *flags, *forced, "--output", tmp_path / name).code == 0

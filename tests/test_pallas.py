@@ -22,10 +22,9 @@ from pallas_kernels.pallas import addressable, addressable_layers, check_experts
 from pallas_kernels.rope import Rotary
 from pallas_kernels.router import Routing
 from pallas_kernels.stacks import MXFP4, PER_CHANNEL, WeightFormat
-from tests.kernels.inputs import FP8_BLOCKS, PLAIN, REAL, Random, Stack, far_pages, run
-from tests.kernels.test_far_offsets import assert_same, moved
-from tests.kernels.test_indexer import index_inputs, random_queries, score, write_index
-from tests.kernels.test_moe import expert_stacks, random_routing, routed_mlp
+from tests.kernels.experts import expert_stacks, random_routing, routed_mlp
+from tests.kernels.indexing import index_inputs, random_queries, score, write_index
+from tests.kernels.inputs import FP8_BLOCKS, PLAIN, REAL, Random, Stack, assert_same, far_pages, moved, run
 from tests.models import demo_questions, score_replies
 
 lowering = pytest.importorskip("jax._src.pallas.triton.lowering")  # nothing public gives a kernel's Triton IR

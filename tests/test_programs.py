@@ -1,15 +1,11 @@
 """What the full-size programs are made of. Nothing here runs them, so nothing here needs a GPU."""
 
-import importlib
-import pkgutil
 import re
 
 import jax
 import pytest
-import triton
 from jax.extend.core import Jaxpr, Var
 
-import pallas_kernels
 from glmjax.doctor.builds import TARGETS, build_all
 from glmjax.doctor.comparison import Comparison
 from glmjax.doctor.programs import declare_for, step_launches, traced_step
@@ -22,6 +18,7 @@ from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.launcher.spec import Constant
 from pallas_kernels.stacks import MatrixRef
 from pallas_kernels.tiles import SHAPES, bundled_tables
+from tests.kernels.inputs import all_kernels
 from tests.models import abstract_rank
 
 PREFILL = Shape(8192, 64, None)
@@ -43,12 +40,6 @@ MODELS = {
 
 def rank(architecture, shape="glm-5.3", **options):
     return declare_for(EngineOptions(shape=shape, **options), architecture)
-
-
-def all_kernels():
-    modules = pkgutil.walk_packages(pallas_kernels.__path__, "pallas_kernels.")
-    members = [member for module in modules for member in vars(importlib.import_module(module.name)).items()]
-    return {name for name, value in members if name.endswith("_kernel") and isinstance(value, triton.JITFunction)}
 
 
 def arguments_of(specialization):

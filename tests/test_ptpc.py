@@ -7,15 +7,9 @@ from glmjax import InputError
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
 from tests.checkpoints import DATA
-from tests.models import abstract_rank, cases, observed
+from tests.models import PTPC_MODULES, abstract_rank, cases, observed, ptpc_window
 
-FLASH, ALL = DATA / "tiny-flash-fp8", "qkv_proj,f_a_proj,g_a_proj,o_proj"
-
-
-def window(tmp_path, first, last):
-    rule = f"[{{from_tokens: {first}, to_tokens: {last}}}]"
-    (tmp_path / "tiles.yaml").write_text(f"format_version: 1\noperations: {{ptpc_input: {rule}, ptpc_output: {rule}}}")
-    return tmp_path / "tiles.yaml"
+FLASH = DATA / "tiny-flash-fp8"
 
 
 @pytest.mark.slow
@@ -26,8 +20,8 @@ def test_it_rounds_a_little_inside_its_window_and_not_at_all_outside(kernels, tm
         return observed(model, cases(FLASH.name)[-1]["prompt_token_ids"][:20], "stream")[0].astype(np.float32)
 
     plain = streams()
-    np.testing.assert_array_equal(streams(kda_ptpc=ALL, tile_table=window(tmp_path, 21, 99)), plain)
-    inside = streams(kda_ptpc=ALL, tile_table=window(tmp_path, 20, 20))
+    np.testing.assert_array_equal(streams(kda_ptpc=PTPC_MODULES, tile_table=ptpc_window(tmp_path, 21, 99)), plain)
+    inside = streams(kda_ptpc=PTPC_MODULES, tile_table=ptpc_window(tmp_path, 20, 20))
     assert 0.005 < np.linalg.norm(inside - plain) / np.linalg.norm(plain) < 0.1  # FP8 errs by 4% a product
 
 
@@ -35,7 +29,7 @@ def test_it_rounds_a_little_inside_its_window_and_not_at_all_outside(kernels, tm
     ("sharding", "inputs", "output"), [("tp4", (4096, 16384), (256, 16384)), ("tp8", (8192, 16384), (8192, 16384))]
 )
 def test_gfx950_starts_from_the_published_windows(sharding, inputs, output):
-    windows = abstract_rank("gfx950", shape="glm-5.3-flash", sharding=sharding, kda_ptpc=ALL).runtime.ptpc
+    windows = abstract_rank("gfx950", shape="glm-5.3-flash", sharding=sharding, kda_ptpc=PTPC_MODULES).runtime.ptpc
     assert [(each[0], each[-1]) for each in windows] == [inputs, output]
 
 
@@ -52,8 +46,8 @@ def test_only_the_chosen_projections_are_copied():
     [
         ({"kda_ptpc": "qkv_proj,b_proj"}, "unknown module 'b_proj'; the choices are qkv_proj"),
         ({"kda_ptpc": "qkv_proj,o_proj"}, "lacks f_a_proj and g_a_proj"),
-        ({"kda_ptpc": ALL, "dtype": "float32"}, "exact mode"),
-        ({"kda_ptpc": ALL, "model": "demo"}, "needs a model with KDA layers"),
+        ({"kda_ptpc": PTPC_MODULES, "dtype": "float32"}, "exact mode"),
+        ({"kda_ptpc": PTPC_MODULES, "model": "demo"}, "needs a model with KDA layers"),
     ],
 )
 def test_refusals(options, message):
@@ -63,6 +57,6 @@ def test_refusals(options, message):
 
 def test_a_window_that_no_step_can_reach_is_refused(tmp_path):
     with pytest.raises(InputError, match="starts at 300 tokens a step, and max_num_batched_tokens is 256"):
-        Setup(EngineOptions(model=FLASH, kda_ptpc=ALL, tile_table=window(tmp_path, 300, 400)))
+        Setup(EngineOptions(model=FLASH, kda_ptpc=PTPC_MODULES, tile_table=ptpc_window(tmp_path, 300, 400)))
     with pytest.raises(InputError, match="qkv_proj is never faster"):
-        glmjax.load(FLASH, kda_ptpc=ALL, tile_table=window(tmp_path, 1, 0))
+        glmjax.load(FLASH, kda_ptpc=PTPC_MODULES, tile_table=ptpc_window(tmp_path, 1, 0))

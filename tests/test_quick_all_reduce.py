@@ -13,7 +13,7 @@ from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.catalog import create_backend
 from tests.checkpoints import DATA
 from tests.kernels.inputs import error
-from tests.test_sharding import collectives, last_logprobs, written
+from tests.shardings import collectives, last_logprobs, written
 
 QUICK = "format_version: 1\nmesh: {tp: 8}\naxes: {heads: tp, mlp: tp, expert_mlp: tp}\nquick_all_reduce: "
 

@@ -1,6 +1,4 @@
 import json
-import re
-from collections import Counter
 from pathlib import Path
 
 import jax
@@ -11,10 +9,10 @@ import yaml
 import glmjax
 from glmjax import InputError
 from glmjax.engine.sizing import bytes_per_page
-from glmjax.model.batch import Batch
 from glmjax.sharding import Sharding
 from tests.checkpoints import DATA
 from tests.models import EXACT, abstract_rank, cases, edited_copy, exact_model
+from tests.shardings import collectives, last_logprobs, written
 
 # A file of format 1. It must open in every later release.
 TWO_AXES = """
@@ -22,24 +20,6 @@ format_version: 1
 mesh: {outer: 2, inner: 4}
 axes: {heads: inner, mlp: [outer, inner], expert_mlp: outer, vocab: null}
 """
-
-
-def written(tmp_path, text):
-    (tmp_path / "sharding.yaml").write_text(text)
-    return tmp_path / "sharding.yaml"
-
-
-def last_logprobs(model, token_ids):
-    """A program that gives every rank the same prompt."""
-    parts = token_ids * model.ranks, [len(token_ids)] * model.ranks, [0] * model.ranks, [range(3)] * model.ranks
-    batch = Batch(*(np.array(part, np.int32) for part in parts), ranks=model.ranks)
-    return jax.jit(
-        lambda model: jax.nn.log_softmax(model.logits(model(jax.device_put(batch), model.new_cache(3))[0]))[-1]
-    )
-
-
-def collectives(lowered):
-    return Counter(re.findall(r" (all-\w+|all-to-all|collective-\w+|reduce-scatter)\(", lowered.compile().as_text()))
 
 
 @pytest.mark.parametrize(("name", "devices"), [("single", 1), ("tp4", 4), ("tp8", 8), ("tp8-ep8", 8)])

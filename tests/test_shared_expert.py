@@ -16,7 +16,7 @@ from glmjax.model.moe import MixtureOfExperts
 from pallas_kernels.backend import BFLOAT16
 from tests.checkpoints import DATA, dequantize, quantize_blocks
 from tests.models import EXACT, cases, edited_copy
-from tests.test_sharding import last_logprobs
+from tests.shardings import last_logprobs
 
 
 def stored(pattern, store=lambda weight: (weight.astype(BFLOAT16),)):

@@ -10,7 +10,7 @@ from glmjax.evaluate.answers import GRADER
 from glmjax.evaluate.scores import mcnemar, paired_t, summarize
 from tests.command import glmjax, refusal
 from tests.evaluate.mock_server import adder, chat, failure, question_of
-from tests.evaluate.test_runs import samples, summary
+from tests.evaluate.results import samples, summary
 
 STORED = Path(__file__).parent / "format-1"  # never rewrite it: every release must open it
 

@@ -7,7 +7,7 @@ import pytest
 
 from glmjax.evaluate import generated
 from tests.command import glmjax, refusal
-from tests.evaluate.test_runs import samples, summary
+from tests.evaluate.results import samples, summary
 
 SMALL = ["--max-num-seqs", "1", "--max-num-batched-tokens", "64", "--max-model-len", "320"]  # two programs to compile
 

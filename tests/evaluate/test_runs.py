@@ -1,7 +1,6 @@
 """`glmjax eval` against a mock server: its results, its faults and its refusals."""
 
 import itertools
-import json
 import math
 import signal
 import subprocess
@@ -13,6 +12,7 @@ import pytest
 from glmjax.evaluate import generated
 from tests.command import glmjax, refusal
 from tests.evaluate.mock_server import MockServer, adder, chat, failure, question_of
+from tests.evaluate.results import samples, summary
 
 QUESTIONS = [item.prompt for item in generated.arithmetic(30)]
 
@@ -20,14 +20,6 @@ QUESTIONS = [item.prompt for item in generated.arithmetic(30)]
 @pytest.fixture
 def command(server, tmp_path):
     return ["eval", "arithmetic", "--limit", 8, "--concurrency", 2, "--base-url", server.url, "--output", tmp_path]
-
-
-def samples(folder):
-    return sorted(map(json.loads, (folder / "samples.jsonl").read_bytes().splitlines()), key=lambda each: each["index"])
-
-
-def summary(folder):
-    return json.loads((folder / "summary.json").read_text())
 
 
 def asked(server):

@@ -4,15 +4,8 @@ import pytest
 from pallas_kernels.architecture import architecture_of
 from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.catalog import create_backend
-from tests.kernels.inputs import REAL, SMALL, Pair
+from tests.kernels.inputs import REAL, SMALL, TRITON_PAIRS, Pair
 from tests.rigs import gfx950
-
-_TRITON = ["sm_90", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gfx950", "emulated"))]
-
-
-def with_pallas(*marks):
-    """For the test of an operation that has a Pallas kernel too: one more `pair`, with these marks."""
-    return pytest.mark.parametrize("pair", [*_TRITON, pytest.param("pallas", marks=marks)], indirect=True)
 
 
 @pytest.fixture
@@ -24,7 +17,7 @@ def emulator():
         yield launched
 
 
-@pytest.fixture(params=_TRITON)
+@pytest.fixture(params=TRITON_PAIRS)
 def pair(request):
     """The kernels and their references.
 

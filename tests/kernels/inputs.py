@@ -1,12 +1,17 @@
 """Random inputs for the kernels, and how their results are compared."""
 
+import importlib
+import pkgutil
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+import triton
 
+import pallas_kernels
 from pallas_kernels.activations import Activations
 from pallas_kernels.architecture import FP8_OCP
 from pallas_kernels.backend import BFLOAT16, Backend
@@ -200,3 +205,25 @@ def far_pages(cache):
 
 def vector(stack):
     return Vector(stack, layer())
+
+
+def assert_same(far, near):
+    jax.tree.map(np.testing.assert_array_equal, far, near)
+
+
+def moved(slots, pages):
+    return np.where(slots < 0, -1, slots + pages * PAGE_SIZE).astype(np.int32)
+
+
+TRITON_PAIRS = ["sm_90", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gfx950", "emulated"))]
+
+
+def with_pallas(*marks):
+    """For the test of an operation that has a Pallas kernel too: one more `pair`, with these marks."""
+    return pytest.mark.parametrize("pair", [*TRITON_PAIRS, pytest.param("pallas", marks=marks)], indirect=True)
+
+
+def all_kernels():
+    modules = pkgutil.walk_packages(pallas_kernels.__path__, "pallas_kernels.")
+    members = [member for module in modules for member in vars(importlib.import_module(module.name)).items()]
+    return {name for name, value in members if name.endswith("_kernel") and isinstance(value, triton.JITFunction)}

@@ -12,6 +12,7 @@ from pallas_kernels.attend import AttentionMetadata, absorb_and_cache, attend
 from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.dense_prompts import choose_dense_prompts, selection_mask
 from pallas_kernels.top_k import top_k_slots
+from tests.kernels.attending import random_kv_b
 from tests.kernels.flash import with_tiles
 from tests.kernels.inputs import (
     BF16_ERROR,
@@ -28,7 +29,6 @@ from tests.kernels.inputs import (
     vector,
 )
 from tests.kernels.steps import Step
-from tests.kernels.test_mla import random_kv_b
 
 
 def mixed_step(pair, size):

@@ -17,26 +17,17 @@ from pallas_kernels.mla_values import expand_values
 from pallas_kernels.paging import PAGE_SIZE
 from pallas_kernels.stacks import Layer
 from pallas_kernels.top_k import top_k_slots
+from tests.kernels.attending import attend, attention_inputs, latent_inputs, random_kv_b, write_latents
+from tests.kernels.experts import expert_stacks, random_routing, routed_mlp
 from tests.kernels.flash import each_size
-from tests.kernels.inputs import FP8_BLOCKS, Random, far_pages, run
+from tests.kernels.indexing import index_inputs, pooling_inputs, random_queries, score, write_index, write_pools
+from tests.kernels.inputs import FP8_BLOCKS, Random, assert_same, far_pages, moved, run
+from tests.kernels.recurrence import mix, step_inputs
 from tests.kernels.steps import Step
-from tests.kernels.test_indexer import index_inputs, random_queries, score, write_index
-from tests.kernels.test_kda import mix, step_inputs
-from tests.kernels.test_mla import attend, attention_inputs, latent_inputs, random_kv_b, write_latents
-from tests.kernels.test_moe import expert_stacks, random_routing, routed_mlp
-from tests.kernels.test_pooled_keys import pooling_inputs, write_pools
 
 pytestmark = pytest.mark.ci
 
 FAR_LAYER = 4
-
-
-def assert_same(far, near):
-    jax.tree.map(np.testing.assert_array_equal, far, near)
-
-
-def moved(slots, pages):
-    return np.where(slots < 0, -1, slots + pages * PAGE_SIZE).astype(np.int32)
 
 
 def test_dense_weights(pair, size):

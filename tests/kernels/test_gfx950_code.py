@@ -22,9 +22,8 @@ from tests.kernels import (
     test_projections,
 )
 from tests.kernels.flash import REAL_FLASH, SMALL_FLASH
-from tests.kernels.inputs import FP8_BLOCKS, PLAIN, REAL, SMALL, Pair
+from tests.kernels.inputs import FP8_BLOCKS, PLAIN, REAL, SMALL, Pair, all_kernels
 from tests.rigs import gfx950
-from tests.test_programs import all_kernels
 
 WIDE = Pair(*(create_backend(kernels, BFLOAT16, "gfx950") for kernels in ("triton", "xla")))
 FOUR_BIT = Pair(*(replace(backend, fp4_activations=True) for backend in WIDE))

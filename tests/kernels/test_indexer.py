@@ -5,43 +5,11 @@ import numpy as np
 import pytest
 
 from pallas_kernels.architecture import FP8_OCP
-from pallas_kernels.indexer import IndexQueries, prepare_index
 from pallas_kernels.launcher.call import launches_in
-from pallas_kernels.mqa_logits import mqa_logits
 from pallas_kernels.tiles import Rule, TileTable
 from pallas_kernels.top_k import top_k_slots
-from tests.kernels.conftest import with_pallas
-from tests.kernels.inputs import FP8_ERROR, Random, error, layer, run, slots_of, vector
-
-
-def index_inputs(random, size):
-    """The arguments of `write_index`. The last token is padding."""
-    tokens = size.tokens["decode"]
-    rows = random.rows([tokens], [size.context])
-    slots = np.append(slots_of(rows, 0, rows.lengths[:-1] - 1), -1).astype(np.int32)
-    return (
-        random.normal(tokens, size.index_heads, size.index_width),
-        random.normal(tokens, size.index_width) + 1,
-        random.normal(tokens, size.index_heads),
-        random.vector(size.index_width),
-        random.vector(size.index_width, mean=0.0),
-        random.rotary(tokens, size.rope),
-        slots,
-        random.cache(rows, size.index_width, FP8_OCP, scaled=True),
-    )
-
-
-def write_index(backend, queries, keys, weights, gain, bias, rotary, slots, cache):
-    return prepare_index(backend, queries, keys, weights, vector(gain), vector(bias), rotary, slots, cache.at(layer()))
-
-
-def random_queries(random, size, tokens):
-    vectors = random.normal(tokens, size.index_heads, size.index_width, dtype=FP8_OCP)
-    return IndexQueries(vectors, random.normal(tokens, size.index_heads, dtype=np.float32))
-
-
-def score(backend, queries, rows, cache):
-    return mqa_logits(backend, queries, rows, cache.at(layer()))
+from tests.kernels.indexing import index_inputs, random_queries, score, score_patterns, write_index
+from tests.kernels.inputs import FP8_ERROR, Random, error, run, slots_of, with_pallas
 
 
 @with_pallas()
@@ -74,22 +42,6 @@ def test_logits(pair, size, per_sequence):
     actual, expected = pair.run(score, random_queries(random, size, len(rows.lengths)), rows, cache)
     in_range = np.arange(rows.capacity) < rows.lengths[:, None]
     assert error(actual[in_range], expected[in_range]) < 1e-3  # Hopper's FP8 sums keep 14 bits
-
-
-def score_patterns(random, capacity, k):
-    noise = random.numpy.standard_normal(capacity).astype(np.float32)
-    special = np.array([np.nan, -np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-30, -1e-30], np.float32)
-    return [
-        noise,
-        -np.abs(noise),
-        np.zeros_like(noise),
-        np.round(noise),
-        np.sort(noise),
-        np.sort(noise)[::-1],
-        np.where(np.arange(capacity) % 4 == 0, np.sort(noise) + 100, noise),  # the best crowd into few buckets
-        random.numpy.choice(special, capacity),
-        np.where(np.arange(capacity) % k == 3, noise, np.float32(np.nan)),
-    ]
 
 
 def test_top_k_is_exact_and_breaks_ties_by_position(pair, size):

@@ -9,9 +9,9 @@ import triton.language as tl
 from pallas_kernels.architecture import FP8_OCP
 from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.launcher import InPlace, Output, launch
+from tests.kernels.attending import latent_inputs, write_latents
+from tests.kernels.indexing import index_inputs, write_index
 from tests.kernels.inputs import FP8_BLOCKS, Random
-from tests.kernels.test_indexer import index_inputs, write_index
-from tests.kernels.test_mla import latent_inputs, write_latents
 
 
 @triton.jit

@@ -6,33 +6,23 @@ import pytest
 from pallas_kernels import grouping
 from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.backend import FLOAT32
-from pallas_kernels.expert_down import expert_down, weighted_sum
+from pallas_kernels.expert_down import weighted_sum
 from pallas_kernels.grouping import group_by_expert
 from pallas_kernels.linear import linear_partials
-from pallas_kernels.router import Routing, RoutingRule, route
-from pallas_kernels.swiglu import expert_swiglu
-from tests.kernels.conftest import with_pallas
-from tests.kernels.inputs import BF16_ERROR, FP8_BLOCKS, FP8_ERROR, PLAIN, REGIMES, Random, error, run, vector
-
-
-def random_routing(random, size, tokens):
-    """Skewed, so that some experts get several blocks and some none. The last token of several is padding."""
-    merit = random.numpy.gumbel(size=(tokens, size.experts)) - np.linspace(0, 8, size.experts)
-    experts = np.argsort(-merit, axis=1)[:, : size.per_token].astype(np.int32)
-    experts[max(tokens - 1, 1) :] = -1
-    return Routing(experts, random.numpy.uniform(size=experts.shape).astype(np.float32))
-
-
-def routed_mlp(backend, x, routing, gate, up, down, limit=None, shared=None):
-    forms = Forms.read_by(backend, [down.matrix()])
-    groups = group_by_expert(backend, routing.experts, gate.matrix())
-    hidden = expert_swiglu(backend, x, groups, gate.matrix(), up.matrix(), forms, limit)
-    return expert_down(backend, hidden, groups, down.matrix(), routing, shared)
-
-
-def expert_stacks(random, size, weight_format):
-    shapes = [(size.expert_width, size.hidden)] * 2 + [(size.hidden, size.expert_width)]
-    return [random.matrix(weight_format, *shape, experts=(size.experts,)) for shape in shapes]
+from pallas_kernels.router import RoutingRule, route
+from tests.kernels.experts import expert_stacks, random_routing, routed_mlp
+from tests.kernels.inputs import (
+    BF16_ERROR,
+    FP8_BLOCKS,
+    FP8_ERROR,
+    PLAIN,
+    REGIMES,
+    Random,
+    error,
+    run,
+    vector,
+    with_pallas,
+)
 
 
 @pytest.mark.parametrize("regime", REGIMES)

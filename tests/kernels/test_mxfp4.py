@@ -13,6 +13,7 @@ from pallas_kernels.stacks import MXFP4
 from pallas_kernels.swiglu import swiglu
 from pallas_kernels.tiles import Rule, TileTable
 from tests.checkpoints import dequantize_mxfp4, quantize_mxfp4
+from tests.kernels.experts import expert_stacks, random_routing, routed_mlp
 from tests.kernels.inputs import (
     BF16_ERROR,
     FP8_BLOCKS,
@@ -26,7 +27,6 @@ from tests.kernels.inputs import (
     run,
     vector,
 )
-from tests.kernels.test_moe import expert_stacks, random_routing, routed_mlp
 
 # An FP4 step is 25 to 50% of a value. Hidden values that differ by a BF16 rounding can lie on either side of one.
 FP4_ERROR = 2e-2

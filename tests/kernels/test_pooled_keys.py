@@ -6,12 +6,21 @@ import pytest
 
 from pallas_kernels.architecture import FP8_OCP
 from pallas_kernels.backend import BFLOAT16, FLOAT32
-from pallas_kernels.paging import PAGE_SIZE, PagedCache
-from pallas_kernels.pooled_index import Pooling, prepare_pooled_index
 from pallas_kernels.sparse_mla import selected_slots, sparse_mla
 from pallas_kernels.top_k import top_k_slots
-from tests.kernels.conftest import with_pallas
+from tests.kernels.attending import latent_inputs, write_latents
 from tests.kernels.flash import each_size
+from tests.kernels.indexing import (
+    POOL,
+    pool_slots,
+    pooled_cache,
+    pooling_inputs,
+    projections,
+    random_queries,
+    score,
+    score_patterns,
+    write_pools,
+)
 from tests.kernels.inputs import (
     BF16_ERROR,
     FP8_BLOCKS,
@@ -21,54 +30,11 @@ from tests.kernels.inputs import (
     error,
     layer,
     slots_of,
-    vector,
+    with_pallas,
 )
 from tests.kernels.steps import Step
-from tests.kernels.test_indexer import random_queries, score, score_patterns
-from tests.kernels.test_mla import latent_inputs, write_latents
 
 pytestmark = each_size
-POOL = 4
-
-
-def pool_slots(rows, sequence, pools):
-    return slots_of(rows, sequence, pools * POOL) // POOL
-
-
-def pooled_cache(random, rows, width, lengths):
-    """Random in layer 1 for the whole pools within each sequence's length, and NaN everywhere else."""
-    shape = (2, (rows.page_table.size + 1) * PAGE_SIZE // POOL)
-    data, scales = np.full((*shape, width), np.nan, FP8_OCP), np.full(shape, np.nan, FLOAT32)
-    for sequence, length in enumerate(lengths):
-        slots = pool_slots(rows, sequence, np.arange(length // POOL))
-        data[1, slots] = random.normal(len(slots), width, dtype=FP8_OCP)
-        scales[1, slots] = 2.0 ** random.numpy.integers(-2, 2, len(slots))
-    return PagedCache(data.view(np.uint8), scales, FP8_OCP)
-
-
-def projections(random, size, *tokens):
-    """Queries, keys, head weights and gates."""
-    heads, width = size.index_heads, size.index_width
-    queries, weights = random.normal(*tokens, heads, width), random.normal(*tokens, heads)
-    return queries, random.normal(*tokens, width) + BFLOAT16.type(1), weights, random.normal(*tokens, width)
-
-
-def pooling_inputs(random, size, step, drafts=0):
-    """The arguments of `write_pools`."""
-    width = size.index_width
-    return (
-        tuple(map(step.padded, projections(random, size, len(step.rows.lengths)))),
-        (random.vector(width), random.vector(width, mean=0.0), random.normal(2, POOL, width, dtype=FLOAT32)),
-        step,
-        pooled_cache(random, step.rows, width, step.spans.past),
-        step.ring(random, 2, POOL + drafts, width, POOL - 1),
-    )
-
-
-def write_pools(backend, projected, weights, step, cache, ring, at=None):
-    rows, pooling = jax.tree.map(jax.numpy.asarray, step.rows), Pooling(*map(vector, weights))
-    place = rows.pooled(POOL), step.spans, rows.slots(rows.lengths[:, None] - 1)[:, 0]
-    return prepare_pooled_index(backend, *projected, pooling, *place, cache.at(at or layer()), ring.at(at or layer()))
 
 
 def keys_in(cache, slots):

@@ -152,3 +152,10 @@ class ScriptedEngine:
                     del self.writers[completion]
         time.sleep(0 if deltas else 0.002)
         return deltas
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error["message"]

@@ -10,8 +10,18 @@ from hypothesis import strategies as st
 from glmjax.server import jsonsize, wire
 from glmjax.server.errors import ApiError
 from glmjax.server.fields import ChatFields
-from tests.server.harness import ADD, CHAT, PATIENCE, TEXT, ScriptedEngine, asking, raw_request, serving, wait_until
-from tests.server.test_requests import refusal
+from tests.server.harness import (
+    ADD,
+    CHAT,
+    PATIENCE,
+    TEXT,
+    ScriptedEngine,
+    asking,
+    raw_request,
+    refusal,
+    serving,
+    wait_until,
+)
 
 USER = {"role": "user", "content": "a"}
 TRICKY_TEXT = st.text('\\",[{a', max_size=6)

@@ -6,17 +6,10 @@ import pytest
 
 from glmjax.params import ReplyParams, SamplingParams
 from glmjax.server.fields import NEUTRAL_VALUES
-from tests.server.harness import ADD, CHAT, TEXT, ScriptedEngine, asking, serving
+from tests.server.harness import ADD, CHAT, TEXT, ScriptedEngine, asking, refusal, serving
 
 BASES = {CHAT: asking(), TEXT: {"prompt": "Hi"}, "/tokenize": {}, "/detokenize": {}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}
-
-
-def refusal(response, status=400):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    return error["message"]
 
 
 @pytest.mark.parametrize(
