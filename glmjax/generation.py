@@ -18,8 +18,9 @@ from glmjax.model.cache import Cache
 from glmjax.model.decoder import Decoder
 from glmjax.model.padding import pad_rows
 from glmjax.model.runtime import Runtime
-from glmjax.params import check_option, check_token_ids
+from glmjax.params import SamplingParams, check_token_ids
 from glmjax.sampling import GENERATED, IN_PROMPT, Sampler, sample, with_defaults
+from glmjax.validation import checked, marked_fields
 from pallas_kernels.paging import PAGE_SIZE
 
 _log = logging.getLogger(__name__)
@@ -57,15 +58,7 @@ def generate(
 
     This works inside `jax.jit` too, with `model` as an argument. Traced values cannot be checked.
     """
-    given = {
-        "temperature": temperature,
-        "top_p": top_p,
-        "top_k": top_k,
-        "min_p": min_p,
-        "presence_penalty": presence_penalty,
-        "frequency_penalty": frequency_penalty,
-        "repetition_penalty": repetition_penalty,
-    }
+    given = dict(locals())
     defaults = model.runtime.defaults
     token_ids, lengths = _as_array("token_ids", token_ids), _as_array("lengths", lengths)
     _check_prompts(model, token_ids, lengths, max_new_tokens)
@@ -188,7 +181,7 @@ def _per_row(name: str, value: ArrayLike, batch: int) -> Float[ArrayLike, " batc
         raise InputError(f"{name} must be one number, or one for each of the {batch} rows, not of shape {values.shape}")
     if isinstance(values, np.ndarray):
         for each in values.reshape(-1).tolist():
-            check_option(name, each)
+            checked(marked_fields(SamplingParams)[name], each, name)
     return values.astype(np.float32) + np.zeros(batch, np.float32)
 
 

@@ -7,28 +7,28 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from glmjax.errors import InputError
 from glmjax.terminal import PrintableStream, printable
+from glmjax.validation import as_flag, check_fields, flag, integer
 
 
 @dataclass(frozen=True)
 class Hosts:
     """Under vLLM's names."""
 
-    nnodes: int = 1
-    node_rank: int = 0
-    master_addr: str | None = None
-    master_port: int = 29501
+    nnodes: int = flag(1, "The number of hosts. Run the same command on each, but for --node-rank.")
+    node_rank: int = flag(0, "This host's number. Host 0 writes the results.")
+    master_addr: str | None = flag(None, "The address of host 0.")
+    master_port: Annotated[int, integer(1, 65535)] = flag(29501, "A free port there.")
 
     def __post_init__(self) -> None:
         if not 0 <= self.node_rank < self.nnodes:
             raise InputError(f"--node-rank is {self.node_rank}, but must be from 0 to below --nnodes ({self.nnodes})")
         if (self.nnodes > 1) != bool(self.master_addr):
             raise InputError("--master-addr, the address of the host with rank 0, goes with --nnodes above 1")
-        if not 0 < self.master_port < 2**16:
-            raise InputError(f"--master-port must be from 1 to 65535, not {self.master_port}")
+        check_fields(self, as_flag)
 
     @contextlib.contextmanager
     def joined(self) -> Iterator[None]:

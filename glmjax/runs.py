@@ -13,9 +13,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from glmjax.errors import InputError
+from glmjax.errors import InputError, located
 from glmjax.hosts import Hosts, from_each
 from glmjax.textfiles import json_line, read_bytes, read_json_object, replace_text, writing
+from glmjax.validation import Natural, Text, as_flag, checked
 
 _log = logging.getLogger(__name__)
 FORMAT = 1
@@ -34,8 +35,8 @@ class AnotherRun(InputError):
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
-    task: str
-    examples: int
+    task: Text
+    examples: Natural
     settings: dict[str, Any]  # under their flags' names
     grader: str | None = None  # no setting: under another, the stored replies are graded again
 
@@ -44,7 +45,7 @@ class Plan:
         for name in self.settings | other.settings:
             if (values := (self.settings.get(name), other.settings.get(name)))[0] != values[1]:
                 mine, theirs = ("unset" if value is None else str(value) for value in values)
-                yield "--" + name.replace("_", "-"), mine, theirs
+                yield as_flag(name), mine, theirs
 
 
 def item_digest(*parts: Any) -> str:
@@ -63,10 +64,8 @@ def read_run(folder: Path) -> tuple[Plan, dict[int, Sample]]:
 def read_plan(path: Path, content: dict[str, Any]) -> Plan:
     if content.get("format") != FORMAT:
         raise InputError(f"{path} has format {content.get('format')}, and this glmjax reads format {FORMAT}")
-    for name, kind in {"task": str, "examples": int, "settings": dict}.items():
-        if not isinstance(content.get(name), kind):
-            raise InputError(f"{path} is damaged: its {name} is missing or has the wrong type")
-    return Plan(**{name: content[name] for name in Plan.__dataclass_fields__ if name in content})
+    with located(f"{path} is damaged"):
+        return checked(Plan, content)
 
 
 def report_nothing_to_do(done: int, examples: int) -> None:

@@ -4,13 +4,15 @@ A token is the argmax of its logit plus Gumbel noise, and the noise depends only
 position. So a request's tokens do not depend on its batch, nor on whether they were drafted first.
 """
 
-from typing import Any, NamedTuple
+import collections
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32, UInt32
+from jaxtyping import Array, Float, Int32
 
 from glmjax.model.config import GenerationDefaults
+from glmjax.params import NEUTRAL
 
 # A sequence's history has one integer for each token of the vocabulary: the sum of these marks.
 IN_PROMPT, GENERATED = 1, 2
@@ -18,25 +20,17 @@ IN_PROMPT, GENERATED = 1, 2
 _GREEDY_BELOW = 1e-6
 _PROBABILITY_BITS, _BITS_A_PASS = 30, 3  # a float32 from 0 to 1 has 30 bits, and they sort as it does
 
-
-class Sampler(NamedTuple):
-    """One request's options; or with a leading axis on each field, a batch's."""
-
-    key: UInt32[Array, "2"]
-    temperature: Float[Array, ""]
-    top_p: Float[Array, ""]
-    top_k: Float[Array, ""]
-    min_p: Float[Array, ""]
-    presence_penalty: Float[Array, ""]
-    frequency_penalty: Float[Array, ""]
-    repetition_penalty: Float[Array, ""]
+OPTIONS = tuple(NEUTRAL)
+_Fields: Any = cast(Any, collections.namedtuple("_Fields", ["key", *OPTIONS]))
 
 
-OPTIONS = Sampler._fields[1:]
+class Sampler(_Fields):
+    """One request's key (uint32[2]) and a float32 for each option; or with a leading axis on each, a batch's."""
 
 
 def with_defaults(options: dict[str, Any], defaults: GenerationDefaults) -> dict[str, Any]:
-    return {name: getattr(defaults, name) if options[name] is None else options[name] for name in OPTIONS}
+    """Each option as it was given, or else the checkpoint's, or else neutral."""
+    return NEUTRAL | dict(defaults.sampling) | {name: options[name] for name in OPTIONS if options[name] is not None}
 
 
 def sample(

@@ -2,21 +2,19 @@
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh
 
-from glmjax.errors import InputError
+from glmjax.errors import InputError, located
 from glmjax.model.axes import AXES, Axis, FileAxis, Layout, QuickAllReduce
 from glmjax.model.config import ModelConfig
+from glmjax.validation import Count, Must, Natural, OnlyKeys, Text, checked
 from glmjax.yamlfiles import read_yaml
-
-FORMAT_VERSION = 1
 
 _TENSOR_AXES: tuple[FileAxis, ...] = ("heads", "mlp", "expert_mlp", "vocab", "index_queries")
 # A mesh axis cannot serve both axes of one of these pairs.
@@ -25,7 +23,20 @@ _CLASHES: list[tuple[FileAxis, FileAxis]] = [
     *(("sequences", axis) for axis in _TENSOR_AXES if axis != "expert_mlp"),
 ]
 _QUICK_BITS = {"int4": 4, "int8": 8}
-_QUICK_MIN_BYTES = 2**21
+
+
+@dataclass(frozen=True)
+class _Quick:
+    codec: Annotated[str, Must(" or ".join(_QUICK_BITS), lambda codec: str(codec) in _QUICK_BITS)]
+    min_bytes: Natural = 2**21
+
+
+@dataclass(frozen=True)
+class _File:
+    format_version: Literal[1]
+    mesh: dict[Text, Count]
+    axes: Annotated[dict[FileAxis, Any], OnlyKeys(AXES)] = field(default_factory=dict)
+    quick_all_reduce: Annotated[_Quick, OnlyKeys()] | None = None
 
 
 @dataclass(frozen=True)
@@ -37,8 +48,6 @@ class Sharding:
 
     @classmethod
     def tensor_parallel(cls, devices: int) -> "Sharding":
-        if devices < 1:
-            raise InputError(f"the tensor-parallel size must be at least 1, not {devices}")
         return cls(f"tp{devices}", {"tp": devices}, dict.fromkeys(_TENSOR_AXES, ("tp",)))
 
     @classmethod
@@ -47,14 +56,13 @@ class Sharding:
         path = bundled.get(str(name_or_path).lower()) or Path(name_or_path)
         if not path.exists():
             raise InputError(f"the sharding {name_or_path} is neither a file nor one of {', '.join(bundled)}")
-        content = _table(path, "the file", read_yaml(path), ["format_version", "mesh", "axes", "quick_all_reduce"])
-        if content.get("format_version") != FORMAT_VERSION:
-            raise InputError(f"{path}: format_version must be {FORMAT_VERSION}, not {content.get('format_version')!r}")
-        mesh = _table(path, "mesh", content.get("mesh"))
-        if not mesh or not all(type(size) is int and size > 0 for size in mesh.values()):
-            raise InputError(f"{path}: mesh must give each of its axes a positive number of devices, not {mesh}")
-        splits = {}
-        for axis, names in _table(path, "axes", content.get("axes", {}), AXES).items():
+        content = read_yaml(path)
+        with located(str(path)):
+            file: _File = checked(Annotated[_File, OnlyKeys()], content)
+        mesh, quick, splits = file.mesh, file.quick_all_reduce, {}
+        if not mesh:
+            raise InputError(f"{path}: mesh has no axes")
+        for axis, names in file.axes.items():
             names = [] if names is None else names if isinstance(names, list) else [names]
             if not all(isinstance(name, str) and name in mesh for name in names) or len(set(names)) < len(names):
                 raise InputError(f"{path}: axes.{axis} must name different mesh axes ({', '.join(mesh)}), not {names}")
@@ -64,8 +72,8 @@ class Sharding:
         for first, second in _CLASHES:
             if both := [name for name in splits.get(first, ()) if name in splits.get(second, ())]:
                 raise InputError(f"{path}: axes.{first} and axes.{second} cannot both use the mesh axis {both[0]}")
-        quick = content.get("quick_all_reduce")
-        sharding = cls(str(name_or_path), mesh, splits, None if quick is None else _quick_all_reduce(path, quick))
+        codec = QuickAllReduce(_QUICK_BITS[quick.codec], quick.min_bytes) if quick else None
+        sharding = cls(str(name_or_path), mesh, splits, codec)
         reduced: tuple[Axis, ...] = ("heads", "mlp", "moe")
         if sharding.quick and all(sharding.one_rank().peers(axis, without="sequences").count == 1 for axis in reduced):
             raise InputError(f"{path}: quick_all_reduce would do nothing, since this sharding has no all-reduce")
@@ -85,11 +93,11 @@ class Sharding:
             ("moe", "moe_intermediate_size", config.moe_intermediate_size),
             ("vocab", "vocab_size", config.vocab_size),
         ]
-        for axis, field, size in sizes:
+        for axis, name, size in sizes:
             if size % layout.ways(axis):
                 raise InputError(
                     f"the sharding {self.name} splits {'each shared expert' if axis == 'moe' else axis} "
-                    f"{layout.ways(axis)} ways, which does not divide the model's {field} of {size}"
+                    f"{layout.ways(axis)} ways, which does not divide the model's {name} of {size}"
                 )
 
     def layout(self) -> Layout:
@@ -111,25 +119,7 @@ class Sharding:
         return Layout(mesh, tuple(self.mesh.items()), tuple(self.splits.items()), self.quick)
 
 
-def _quick_all_reduce(path: Path, table: Any) -> QuickAllReduce:
-    table = _table(path, "quick_all_reduce", table, ["codec", "min_bytes"])
-    codec, min_bytes = table.get("codec"), table.get("min_bytes", _QUICK_MIN_BYTES)
-    if str(codec) not in _QUICK_BITS:
-        raise InputError(f"{path}: quick_all_reduce.codec is {codec!r}; the choices are {', '.join(_QUICK_BITS)}")
-    if type(min_bytes) is not int or min_bytes < 0:
-        raise InputError(f"{path}: quick_all_reduce.min_bytes must be a number of bytes, not {min_bytes!r}")
-    return QuickAllReduce(_QUICK_BITS[codec], min_bytes)
-
-
 def _bundled() -> dict[str, Path]:
     package = Path(__file__).parent
     folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel, or checkout
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
-
-
-def _table(path: Path, where: str, table: Any, keys: Sequence[str] | None = None) -> dict[Any, Any]:
-    if not isinstance(table, dict) or not all(isinstance(key, str) for key in table):
-        raise InputError(f"{path}: {where} must be a mapping with names as keys, not {table!r}")
-    if keys is not None and (unknown := [key for key in table if key not in keys]):
-        raise InputError(f"{path}: {where} has the unknown key {unknown[0]}; the choices are {', '.join(keys)}")
-    return table

@@ -39,6 +39,10 @@ def edited(tmp_path):
     return write
 
 
+def defaults(stop_token_ids, **sampling):
+    return GenerationDefaults(stop_token_ids, frozenset(sampling.items()))
+
+
 def owners(config):
     return [number for number, layer in enumerate(config.layers) if layer.indexer == "own"]
 
@@ -103,7 +107,7 @@ def test_published_configs(name, theta, positions, indexer_layers):
 
 
 def test_published_sampling_defaults():
-    assert read_generation_defaults(published("GLM-5.3")) == GenerationDefaults(GLM_STOP_TOKENS, top_p=0.95)
+    assert read_generation_defaults(published("GLM-5.3")) == defaults(GLM_STOP_TOKENS, temperature=1, top_p=0.95)
 
 
 @pytest.mark.parametrize(
@@ -246,12 +250,12 @@ def test_unreadable_config(tmp_path, content, cause):
     ("content", "expected"),
     [
         (None, GenerationDefaults((253, 254, 255))),
-        ({"eos_token_id": None, "top_k": -1}, GenerationDefaults((253, 254, 255))),
+        ({"eos_token_id": None, "top_k": -1}, defaults((253, 254, 255), top_k=-1)),
         ({"eos_token_id": 0}, GenerationDefaults((0,))),
-        ({"eos_token_id": [1, 2], "do_sample": False, "temperature": 0.7}, GenerationDefaults((1, 2), temperature=0)),
+        ({"eos_token_id": [1, 2], "do_sample": False, "temperature": 0.7}, defaults((1, 2), temperature=0)),
         (
             {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "repetition_penalty": 1.2},
-            GenerationDefaults((253, 254, 255), temperature=0.7, top_p=0.9, top_k=5, min_p=0.1, repetition_penalty=1.2),
+            defaults((253, 254, 255), temperature=0.7, top_p=0.9, top_k=5, min_p=0.1, repetition_penalty=1.2),
         ),
     ],
 )

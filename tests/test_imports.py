@@ -13,7 +13,7 @@ LEVELS = [
     ["sampling", "sharding", "platform", "compiling", "command_buffers", "chat"],
     ["model"],
     ["hosts", "params", "records", "runs", "progress", "textfiles", "yamlfiles"],
-    ["installation", "plugins", "probing"],
+    ["installation", "plugins", "probing", "validation"],
     ["errors", "terminal"],
     ["pallas_kernels"],
 ]

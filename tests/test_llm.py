@@ -89,7 +89,7 @@ def test_nan_fails_its_own_request_and_spares_its_neighbour_and_its_successor(tm
     ("options", "message"),
     [
         ({"max_model_len": 2000}, "the model's limit is 1024"),
-        ({"max_num_seqs": 0}, "max_num_seqs must be a positive integer"),
+        ({"max_num_seqs": 0}, "max_num_seqs must be an integer of at least 1, not 0"),
         ({"max_num_seqs": 8, "max_num_batched_tokens": 4}, "take 8 tokens a step"),
         ({"max_model_len": 500, "num_gpu_blocks_override": 2}, "room for 127 tokens"),
         ({"num_gpu_blocks_override": 10**8}, "memory has room for"),
@@ -98,7 +98,7 @@ def test_nan_fails_its_own_request_and_spares_its_neighbour_and_its_successor(tm
         ({"gpu_memory_utilization": 2}, "at most 1"),
         ({"speculative_config": {"method": "ngram"}}, 'must be "mtp"'),
         ({"speculative_config": {"method": "mtp", "num_speculative_tokens": 0}}, "from 1 to 15"),
-        ({"speculative_config": {"method": "mtp", "model": "x"}}, "unsupported key model"),
+        ({"speculative_config": {"method": "mtp", "model": "x"}}, "unknown key model; the choices are method"),
     ],
     ids=str,
 )

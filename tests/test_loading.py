@@ -154,7 +154,7 @@ def test_bad_tensors_are_named(edit, message, tmp_path, nothing_is_read):
         ({"kv_cache_dtype": "int8"}, "kv_cache_dtype cannot be 'int8'"),
         ({"kernels": "triton", "dtype": "float32"}, "float32 needs the xla kernels"),
         ({"sharding": "tp3"}, "neither a file nor one of dp8-ep8, single, tp4, tp8-ep8, tp8"),
-        ({"fuse_shared_expert": True}, "fuse_shared_expert cannot be True; the choices are auto, on, off"),
+        ({"fuse_shared_expert": True}, "fuse_shared_expert must be auto, on or off, not True"),
     ],
 )
 def test_bad_options_are_named(options, message, nothing_is_read):

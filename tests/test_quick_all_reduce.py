@@ -56,8 +56,8 @@ def test_it_starts_at_its_threshold(tokens, quick, tmp_path):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        (QUICK + "{codec: int6}", {}, "codec is 'int6'; the choices are int4, int8"),
-        (QUICK + "{codec: int4, min_bytes: 2MB}", {}, "min_bytes must be a number of bytes, not '2mb'"),
+        (QUICK + "{codec: int6}", {}, "codec must be int4 or int8, not 'int6'"),
+        (QUICK + "{codec: int4, min_bytes: 2MB}", {}, "min_bytes must be an integer of at least 0, not '2mb'"),
         (QUICK + "int4", {}, "quick_all_reduce must be a mapping"),
         (QUICK + "{codec: int4}", {"dtype": "float32"}, "exact mode"),
         (QUICK.replace("heads: tp, mlp", "sequences") + "{codec: int4}", {}, "this sharding has no all-reduce"),

@@ -97,9 +97,9 @@ def test_generate_spreads_any_batch_over_the_ranks(mesh, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("mesh: {tp: 2}", "format_version must be 1, not None"),
+        ("mesh: {tp: 2}", "format_version is missing"),
         ("format_version: 2\nmesh: {tp: 2}", "format_version must be 1, not 2"),
-        ("format_version: 1\nmesh: {tp: 0}", "positive number of devices"),
+        ("format_version: 1\nmesh: {tp: 0}", "mesh.tp must be an integer of at least 1, not 0"),
         ("format_version: 1\nmesh: [8]", "mesh must be a mapping"),
         ("format_version: 1\nmesh: {tp: 2}\naxes: {head: tp}", "unknown key head; the choices are heads, mlp"),
         ("format_version: 1\nmesh: {tp: 2}\naxes: {heads: dp}", r"axes.heads must name different mesh axes \(tp\)"),

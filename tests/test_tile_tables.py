@@ -1,6 +1,10 @@
+from pathlib import Path
+
 import pytest
 
 from glmjax import InputError
+from glmjax.checkpoint.tile_files import under_file
+from pallas_kernels import tiles
 from pallas_kernels.tiles import SHAPES, bundled_tables
 from tests.models import abstract_rank
 
@@ -35,12 +39,12 @@ def test_each_bundled_table_covers_every_operation_at_any_size(architecture):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("format_version: 1", "format_version: 2", "has format_version 2, not 1"),
+        ("format_version: 1", "format_version: 2", "format_version must be 1, not 2"),
         ("expert_down", "expert_up", "unknown key expert_up; the choices are rms_norm"),
         ("tokens: 16", "rows: 16", "up_to has the unknown key rows; the choices are tokens, weight_bits"),
-        ("block_n: 32", "block_n: 48", "block_n: 48, which is not a power of two"),
-        ("run: 2", "run: two", "run: 'two', which is not a positive integer"),
-        ("run: 2, ", "", "a rule of expert_down lacks run"),
+        ("block_n: 32", "block_n: 48", "block_n must be a power of two, not 48"),
+        ("run: 2", "run: two", "run must be an integer of at least 1, not 'two'"),
+        ("run: 2, ", "", r"operations.expert_down\[0\] lacks run"),
         ("run: 2", "run: 2, speed: 9", "unknown key speed"),
         ("run: 2", "run: 2, waves_per_eu: 2", "unknown key waves_per_eu; the choices are .*maxnreg"),
         ("- {", "- {{", "not valid YAML"),
@@ -54,5 +58,11 @@ def test_mistakes_are_named(old, new, message, tmp_path):
 @pytest.mark.parametrize("operation", ["linear", "swiglu"])
 def test_a_tile_of_one_row_cannot_be_split(operation, tmp_path):
     rule = "{block_m: 1, block_n: 2, splits: 2, num_warps: 4, num_stages: 1}"
-    with pytest.raises(InputError, match=f"a rule of {operation} has splits: 2, but block_m: 1"):
+    with pytest.raises(InputError, match=rf"{operation}\[0\] has splits: 2, but block_m: 1"):
         backend_with(tmp_path, f"{FORMAT_1}  {operation}: [{rule}]")
+
+
+@pytest.mark.parametrize("architecture", bundled_tables())
+def test_each_bundled_table_passes_the_checks_of_a_users(architecture):
+    table, path = bundled_tables()[architecture], Path(tiles.__file__).with_name(f"{architecture}.yaml")
+    assert under_file(table, path).rules == table.rules * 2

@@ -1,27 +1,28 @@
 """A serving benchmark's result file: its format, and writing and reading it."""
 
-import math
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from glmjax.errors import InputError
+from glmjax.errors import InputError, located
 from glmjax.textfiles import json_line, read_json_object, replace_text
+from glmjax.validation import Must, Text, checked, is_number
 
 FORMAT = 1
 _KIND = "glmjax bench serve"
+_Figure = Annotated[Any, Must("a number", lambda value: value is None or is_number(value))]
 
 
 @dataclass(kw_only=True)
 class Results:
-    model: str
-    device: str  # or the server's address
-    versions: dict[str, str]
+    model: Text
+    device: Text  # or the server's address
+    versions: dict[str, Any]
     options: dict[str, Any]
     workload: dict[str, Any]
     started: str = field(default_factory=lambda: datetime.now(UTC).isoformat(timespec="seconds"))
-    runs: list[dict[str, Any]] = field(default_factory=list)
+    runs: list[dict[str, _Figure]] = field(default_factory=list)
 
     @property
     def title(self) -> str:
@@ -45,13 +46,9 @@ class Results:
             raise InputError(f"{path} is not a result of `{_KIND}`")
         if content.get("format") != FORMAT:
             raise InputError(f"{path} has format {content.get('format')}, and this glmjax reads format {FORMAT}")
-        try:
-            results = cls(**{name: content[name] for name in cls.__dataclass_fields__})
-            numbers = [value for run in results.runs for value in run.values() if value is not None]
-            intact = results.title and results.concurrency and all(map(math.isfinite, numbers))
-            intact = intact and isinstance(results.options, dict) and isinstance(results.versions, dict)
-        except (KeyError, TypeError, AttributeError):
-            intact = False
-        if not intact:
-            raise InputError(f"{path} is damaged: a field is missing or has the wrong type")
+        with located(f"{path} is damaged"):
+            results = checked(cls, content)
+            has_runs = results.runs and all("concurrency" in run for run in results.runs)
+            if not (has_runs and {"input_len", "output_len"} <= results.workload.keys()):
+                raise InputError("it lacks its runs, their concurrency or the workload's lengths")
         return results

@@ -1,11 +1,13 @@
 """A checkpoint's `config.json` and `generation_config.json`. What would change the maths is honoured or refused."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from glmjax.checkpoint.fields import Fields
 from glmjax.checkpoint.quantization import read_quantization
 from glmjax.model.config import GenerationDefaults, HyperConfig, KDAConfig, LayerPlan, ModelConfig
+from glmjax.params import NEUTRAL, SamplingParams
+from glmjax.validation import Boolean, Count, Must, Natural, Positive, Text, is_number, marked_fields
 from pallas_kernels.kda.chunked import LOWEST_FLOOR
 from pallas_kernels.paging import PAGE_SIZE
 
@@ -18,7 +20,9 @@ _INDEXER_LETTERS: dict[str, _Indexer] = {"F": "own", "S": "shared"}
 _MLP_WORDS: dict[str, _Mlp] = {"dense": "dense", "sparse": "moe"}
 _ATTENTION_WORDS: dict[str, _Mixer] = {"deepseek_sparse_attention": "mla", "indexed_attention": "mla"}
 _FLASH_MIXER_WORDS: dict[str, _Mixer] = {**_ATTENTION_WORDS, "full_attention": "mla", "linear_attention": "kda"}
-_MTP_LAYERS, _MTP_SHARE = "num_nextn_predict_layers", "index_share_for_mtp_iteration"
+_DECAY_FLOOR = Must(f"a number from {LOWEST_FLOOR} to 0", lambda x: is_number(x) and LOWEST_FLOOR <= x < 0, float)
+# transformers writes neither of these, and GLM-5 and 5.1 lack the second.
+_WITHOUT_MTP = {"num_nextn_predict_layers": 0, "index_share_for_mtp_iteration": False}
 
 # Options of which the model implements one value, which is also what their absence means.
 _FIXED_OPTIONS = {
@@ -50,7 +54,7 @@ _FIXED_ROPE_OPTIONS = {"rope_type": "default", "type": "default", "factor": 1, "
 
 def read_config(folder: Path) -> ModelConfig:
     fields = Fields.read(folder / "config.json")
-    model_type = fields.text("model_type")
+    model_type = fields.get("model_type", Text)
     if model_type not in _FAMILIES:
         runs = 'glmjax runs "glm_moe_dsa" (GLM-5 to GLM-5.3) and "glm5_next" (GLM-5.3-Flash)'
         raise fields.error("model_type", f'is "{model_type}": unknown architecture; {runs}')
@@ -59,32 +63,8 @@ def read_config(folder: Path) -> ModelConfig:
     if model_type == "glm5_next":
         fields = fields.section("text_config")
         fields.refuse_other_than(_FIXED_OPTIONS)
-    config = ModelConfig(
-        **_FAMILIES[model_type](fields),
-        quantization=quantization,
-        vocab_size=fields.integer("vocab_size"),
-        hidden_size=fields.integer("hidden_size"),
-        max_position_embeddings=fields.integer("max_position_embeddings"),
-        rms_norm_eps=fields.number("rms_norm_eps"),
-        num_attention_heads=fields.integer("num_attention_heads"),
-        q_lora_rank=fields.integer("q_lora_rank"),
-        kv_lora_rank=fields.integer("kv_lora_rank"),
-        qk_nope_head_dim=fields.integer("qk_nope_head_dim"),
-        v_head_dim=fields.integer("v_head_dim"),
-        index_n_heads=fields.integer("index_n_heads"),
-        index_head_dim=fields.integer("index_head_dim"),
-        index_topk=fields.integer("index_topk"),
-        intermediate_size=fields.integer("intermediate_size"),
-        moe_intermediate_size=fields.integer("moe_intermediate_size"),
-        n_routed_experts=fields.integer("n_routed_experts"),
-        n_shared_experts=fields.integer("n_shared_experts"),
-        num_experts_per_tok=fields.integer("num_experts_per_tok"),
-        norm_topk_prob=fields.boolean("norm_topk_prob"),
-        routed_scaling_factor=fields.number("routed_scaling_factor"),
-        # transformers writes neither of these, and GLM-5 and 5.1 lack the second.
-        num_nextn_predict_layers=fields.integer(_MTP_LAYERS, minimum=0) if _MTP_LAYERS in fields else 0,
-        index_share_for_mtp_iteration=_MTP_SHARE in fields and fields.boolean(_MTP_SHARE),
-    )
+    absent = {name: value for name, value in _WITHOUT_MTP.items() if name not in fields}
+    config = fields.build(ModelConfig, quantization=quantization, **_FAMILIES[model_type](fields), **absent)
     if config.qk_rope_head_dim % 2:
         raise fields.error("qk_rope_head_dim", f"must be even, not {config.qk_rope_head_dim}")
     for part, whole in (("qk_rope_head_dim", "index_head_dim"), ("num_experts_per_tok", "n_routed_experts")):
@@ -96,35 +76,26 @@ def read_config(folder: Path) -> ModelConfig:
 def read_generation_defaults(folder: Path) -> GenerationDefaults:
     path = folder / "generation_config.json"
     fields = Fields.read(path) if path.exists() or path.is_symlink() else Fields(path, {})
-    sampling: dict[str, Any] = {}
-    if "temperature" in fields:
-        sampling["temperature"] = fields.number("temperature", "of at least 0", lambda t: t >= 0)
-    if "top_p" in fields:
-        sampling["top_p"] = fields.number("top_p", "above 0 and at most 1", lambda p: 0 < p <= 1)
-    if "top_k" in fields:
-        sampling["top_k"] = max(fields.integer("top_k", minimum=-1), 0)  # -1 and 0 both mean no limit
-    if "min_p" in fields:
-        sampling["min_p"] = fields.number("min_p", "from 0 to 1", lambda p: 0 <= p <= 1)
-    if "repetition_penalty" in fields:
-        sampling["repetition_penalty"] = fields.number("repetition_penalty")
-    if "do_sample" in fields and not fields.boolean("do_sample"):
+    names = [name for name in NEUTRAL if name in fields and getattr(SamplingParams, name) is None]
+    sampling = {name: fields.get(name, marked_fields(SamplingParams)[name]) for name in names}
+    if "do_sample" in fields and not fields.get("do_sample", Boolean):
         sampling["temperature"] = 0.0
     config = Fields.read(folder / "config.json")
     text_config = config.section("text_config") if "text_config" in config else config
     stop_token_ids = _stop_token_ids(fields) or _stop_token_ids(config) or _stop_token_ids(text_config)
-    return GenerationDefaults(stop_token_ids, **sampling)
+    return GenerationDefaults(stop_token_ids, frozenset(sampling.items()))
 
 
 def _dsa_fields(fields: Fields) -> dict[str, Any]:
     fields.refuse_other_than(_FIXED_DSA_OPTIONS)
-    count = fields.integer("num_hidden_layers")
+    count = fields.get("num_hidden_layers", Count)
     mixers = fields.per_layer("layer_types", count, _ATTENTION_WORDS) if "layer_types" in fields else None
     return {
         "prefix": "model.",
         "layers": _layers(fields, mixers or ["mla"] * count),
         "kda": None,
         "hyper": None,
-        "qk_rope_head_dim": fields.integer("qk_rope_head_dim"),
+        "qk_rope_head_dim": fields.get("qk_rope_head_dim", Count),
         "rope_theta": _rope_theta(fields),
         **_FIXED_DSA_OPTIONS,
     }
@@ -132,9 +103,9 @@ def _dsa_fields(fields: Fields) -> dict[str, Any]:
 
 def _flash_fields(fields: Fields) -> dict[str, Any]:
     fields.refuse_other_than(_FIXED_FLASH_OPTIONS)
-    mixers = fields.per_layer("layer_types", fields.integer("num_hidden_layers"), _FLASH_MIXER_WORDS)
-    pool, streams = fields.integer("index_kpool"), fields.integer("hc_mult")
-    if pool == 1 or PAGE_SIZE % pool or fields.integer("index_topk") % pool:
+    mixers = fields.per_layer("layer_types", fields.get("num_hidden_layers", Count), _FLASH_MIXER_WORDS)
+    pool, streams = fields.get("index_kpool", Count), fields.get("hc_mult", Count)
+    if pool == 1 or PAGE_SIZE % pool or fields.get("index_topk", Count) % pool:
         raise fields.error("index_kpool", f"must be above 1 and divide both index_topk and {PAGE_SIZE}, not {pool}")
     if streams & (streams - 1):
         raise fields.error("hc_mult", f"must be a power of two, not {streams}")
@@ -142,11 +113,11 @@ def _flash_fields(fields: Fields) -> dict[str, Any]:
         "prefix": "model.language_model.",
         "layers": _layers(fields, mixers),
         "kda": _kda(fields) if "kda" in mixers else None,
-        "hyper": HyperConfig(streams, fields.number("hc_eps"), fields.integer("hc_sinkhorn_iters")),
+        "hyper": HyperConfig(streams, fields.get("hc_eps", Positive), fields.get("hc_sinkhorn_iters", Count)),
         "qk_rope_head_dim": 0,
         "rope_theta": None,
         "index_kpool": pool,
-        "swiglu_limit": fields.number("swiglu_limit"),
+        "swiglu_limit": fields.get("swiglu_limit", Positive),
     }
 
 
@@ -159,18 +130,16 @@ def _kda(fields: Fields) -> KDAConfig:
         *sizes, floor = "num_heads", "head_dim", "short_conv_kernel_size", "gate_lower_bound"
     else:  # as transformers writes it
         *sizes, floor = "linear_num_heads", "linear_head_dim", "linear_conv_kernel_dim", "linear_lower_bound"
-    heads, width, taps = map(fields.integer, sizes)
-    return KDAConfig(
-        heads, width, taps, fields.number(floor, f"from {LOWEST_FLOOR} to 0", lambda x: LOWEST_FLOOR <= x < 0)
-    )
+    heads, width, taps = (fields.get(name, Count) for name in sizes)
+    return KDAConfig(heads, width, taps, fields.get(floor, Annotated[float, _DECAY_FLOOR]))
 
 
 def _rope_theta(fields: Fields) -> float:
     if "rope_parameters" not in fields and "rope_theta" in fields:  # where transformers 4 wrote it
-        return fields.number("rope_theta")
+        return fields.get("rope_theta", Positive)
     rope = fields.section("rope_parameters")
     rope.refuse_other_than(_FIXED_ROPE_OPTIONS)
-    return rope.number("rope_theta")
+    return rope.get("rope_theta", Positive)
 
 
 def _layers(fields: Fields, mixers: list[_Mixer]) -> tuple[LayerPlan, ...]:
@@ -187,9 +156,9 @@ def _indexers(fields: Fields, count: int, first_attending: int) -> list[_Indexer
     elif "index_topk_pattern" in fields:
         source = "index_topk_pattern"
         indexers = fields.per_layer(source, count, _INDEXER_LETTERS | _INDEXER_WORDS)
-    elif "index_topk_freq" in fields and (period := fields.integer("index_topk_freq")) > 1:
+    elif "index_topk_freq" in fields and (period := fields.get("index_topk_freq", Count)) > 1:
         source = "index_skip_topk_offset"
-        offset = fields.integer(source, minimum=0)
+        offset = fields.get(source, Natural)
         indexers = ["shared" if max(layer - offset + 1, 0) % period else "own" for layer in range(count)]
     else:
         return ["own"] * count
@@ -201,17 +170,19 @@ def _indexers(fields: Fields, count: int, first_attending: int) -> list[_Indexer
 def _mlps(fields: Fields, count: int) -> list[_Mlp]:
     if "mlp_layer_types" in fields:
         return fields.per_layer("mlp_layer_types", count, _MLP_WORDS)
-    dense_layers = fields.integer("first_k_dense_replace", minimum=0)
+    dense_layers = fields.get("first_k_dense_replace", Natural)
     return ["dense" if layer < dense_layers else "moe" for layer in range(count)]
 
 
+def _as_tuple(ids: Any) -> tuple[Any, ...]:
+    return tuple(ids) if isinstance(ids, list) else (ids,)
+
+
+_TokenIds = Annotated[
+    tuple[int, ...],
+    Must("a token id or a list of them", lambda ids: all(type(n) is int and n >= 0 for n in _as_tuple(ids)), _as_tuple),
+]
+
+
 def _stop_token_ids(fields: Fields) -> tuple[int, ...]:
-    def as_tuple(ids: Any) -> tuple[Any, ...]:
-        return tuple(ids) if isinstance(ids, list) else (ids,)
-
-    def are_ids(ids: Any) -> bool:
-        return all(type(token_id) is int and token_id >= 0 for token_id in as_tuple(ids))
-
-    if "eos_token_id" not in fields:
-        return ()
-    return as_tuple(fields.get("eos_token_id", "a token id or a list of them", are_ids))
+    return fields.get("eos_token_id", _TokenIds) if "eos_token_id" in fields else ()

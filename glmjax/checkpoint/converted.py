@@ -6,8 +6,9 @@ Orbax restores whole arrays. Loading goes a layer at a time, so it reads them wi
 import functools
 import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -15,19 +16,21 @@ from glmjax.checkpoint.fields import Fields
 from glmjax.checkpoint.tensors import NUMPY_DTYPES, TensorEntry, Tensors
 from glmjax.errors import InputError
 from glmjax.textfiles import unreadable
+from glmjax.validation import Count, Must, Natural, Text
 
 FORMAT_VERSION = 1
 MANIFEST, UNFINISHED, WEIGHTS = "glmjax.json", "glmjax.unfinished", "weights"
 
 
-class Stack(NamedTuple):
+@dataclass(frozen=True)
+class Stack:
     """One array, as the manifest describes it: [layers, *shape] or [layers, experts, *shape]."""
 
-    pattern: str
-    layers: Sequence[int | None]  # [None] for a tensor outside the layers
-    experts: Sequence[int] | None
-    dtype: str
-    shape: Sequence[int]
+    dtype: Annotated[str, Must("a safetensors dtype", lambda name: str(name) in NUMPY_DTYPES)]
+    pattern: Text
+    shape: list[Natural]
+    layers: list[Natural | None]  # [None] for a tensor outside the layers
+    experts: list[Natural] | None = None
 
     @property
     def names(self) -> np.ndarray:
@@ -64,7 +67,7 @@ class ConvertedTensors(Tensors):
         if not (folder / MANIFEST).exists():
             raise InputError(f"{folder} is an unfinished conversion: let `glmjax convert` finish, or run it again")
         manifest = Fields.read(folder / MANIFEST)
-        if (version := manifest.integer("format_version")) > FORMAT_VERSION:
+        if (version := manifest.get("format_version", Count)) > FORMAT_VERSION:
             raise manifest.error(
                 "format_version", f"is {version}, and this glmjax reads up to {FORMAT_VERSION}: upgrade glmjax"
             )
@@ -72,12 +75,12 @@ class ConvertedTensors(Tensors):
         self._array = functools.cache(lambda key: open_array(folder / WEIGHTS / key, read=True))
         arrays, sizes = manifest.section("arrays"), manifest.section("file_bytes")
         for key in arrays.values:
-            stack = _read_stack(arrays.section(key))
+            stack = arrays.section(key).build(Stack)
             entry = TensorEntry(stack.dtype, tuple(stack.shape), folder / WEIGHTS / key)
             for at, name in np.ndenumerate(stack.names):
                 self.entries[name], self._places[name] = entry, (key, at)
         for file in sizes.values:
-            self._check_file(folder / WEIGHTS / file, sizes.integer(file))
+            self._check_file(folder / WEIGHTS / file, sizes.get(file, Count))
 
     def copy(self, names: Sequence[str], index: tuple[slice, ...], out: np.ndarray) -> None:
         import tensorstore
@@ -104,13 +107,3 @@ class ConvertedTensors(Tensors):
             self.gaps.append(f"{path} is missing")
         except OSError as error:
             raise unreadable(path, error) from error
-
-
-def _read_stack(fields: Fields) -> Stack:
-    def numbers(name: str, *others: type) -> list[Any]:
-        kinds = (int, *others)
-        return fields.get(name, "a list of integers", lambda x: type(x) is list and all(type(n) in kinds for n in x))
-
-    dtype = fields.get("dtype", "a safetensors dtype", lambda x: isinstance(x, str) and x in NUMPY_DTYPES)
-    experts = numbers("experts") if "experts" in fields else None
-    return Stack(fields.text("pattern"), numbers("layers", type(None)), experts, dtype, numbers("shape"))

@@ -98,7 +98,7 @@ def _arrays(declared: Decoder, files: Tensors) -> dict[str, _Array]:
             layers_with.setdefault(tuple(by_layer[layer]), []).append(layer)
         for experts, layers in layers_with.items():
             stem = pattern.replace(".{layer}", "").replace(".{expert}", "")
-            stack = Stack(pattern, layers, None if experts == (None,) else experts, dtype, shape)
+            stack = Stack(dtype, pattern, list(shape), layers, None if experts == (None,) else list(experts))
             arrays[f"{stem}.{seen[stem]}" if seen[stem] else stem] = _cut(stack, split_axes[pattern])
             seen[stem] += 1
     return dict(sorted(arrays.items()))
@@ -176,6 +176,6 @@ def _manifest(folder: Path, arrays: Mapping[str, _Array]) -> dict[str, Any]:
     paths = sorted(path for key in arrays for path in (folder / key).rglob("*") if path.is_file())
     return {
         "format_version": FORMAT_VERSION,
-        "arrays": {key: array.stack._asdict() for key, array in arrays.items()},
+        "arrays": {key: vars(array.stack) for key, array in arrays.items()},
         "file_bytes": {str(path.relative_to(folder)): path.stat().st_size for path in paths},
     }

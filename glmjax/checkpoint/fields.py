@@ -1,16 +1,17 @@
 """Typed access to a JSON object, with errors that name the file and the field."""
 
 import json
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from glmjax.errors import InputError
+from glmjax.errors import InputError, located
 from glmjax.textfiles import read_json_object
+from glmjax.validation import Must, checked
 
 T = TypeVar("T")
+_Words = Annotated[list[str] | str, Must("a list", lambda value: isinstance(value, list | str))]
 
 
 @dataclass(frozen=True)
@@ -31,37 +32,24 @@ class Fields:
     def error(self, name: str, problem: str) -> InputError:
         return InputError(f"{self.path}: {self.prefix}{name} {problem}")
 
-    def get(self, name: str, expected: str, is_valid: Callable[[Any], bool]) -> Any:
+    def get(self, name: str, kind: Any) -> Any:
         if name not in self:
             raise self.error(name, "is missing")
-        if not is_valid(self.values[name]):
-            raise self.error(name, f"must be {expected}, not {_show(self.values[name])}")
-        return self.values[name]
+        with located(str(self.path)):
+            return checked(kind, self.values[name], self.prefix + name, _show)
 
-    def integer(self, name: str, minimum: int = 1) -> int:
-        return self.get(name, f"an integer of at least {minimum}", lambda n: type(n) is int and n >= minimum)
-
-    def number(
-        self, name: str, expected: str = "above 0", in_range: Callable[[float], bool] = lambda x: x > 0
-    ) -> float:
-        def is_valid(value: Any) -> bool:
-            return type(value) in (int, float) and abs(value) < math.inf and in_range(value)
-
-        return float(self.get(name, f"a number {expected}", is_valid))
-
-    def boolean(self, name: str) -> bool:
-        return self.get(name, "true or false", lambda value: isinstance(value, bool))
-
-    def text(self, name: str) -> str:
-        return self.get(name, "a string", lambda value: isinstance(value, str))
+    def build(self, kind: type[T], **others: Any) -> T:
+        """A dataclass, from the fields that have its names. `others` take their place."""
+        given = {name: value for name, value in self.values.items() if name in self}
+        with located(str(self.path)):
+            return checked(kind, given | others, self.prefix.removesuffix("."), _show)
 
     def section(self, name: str) -> "Fields":
-        values = self.get(name, "an object", lambda value: isinstance(value, dict))
-        return Fields(self.path, values, f"{self.prefix}{name}.")
+        return Fields(self.path, self.get(name, dict), f"{self.prefix}{name}.")
 
     def per_layer(self, name: str, layers: int, meanings: Mapping[str, T]) -> list[T]:
         """The meaning of each word in a list, or each letter in a string, that has one for every layer."""
-        words = self.get(name, "a list", lambda value: isinstance(value, list | str))
+        words = self.get(name, _Words)
         if len(words) != layers:
             raise self.error(name, f"has {len(words)} entries for {layers} layers")
         for layer, word in enumerate(words):

@@ -4,6 +4,7 @@ from typing import Any
 
 from glmjax.checkpoint.fields import Fields
 from glmjax.model.config import Quantization
+from glmjax.validation import Text
 
 SUPPORTED = "glmjax loads BF16, FP8 (in blocks of 128 x 128, or per channel) and MXFP4"
 _FP8_BLOCKS = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
@@ -23,7 +24,7 @@ def read_quantization(fields: Fields) -> Quantization:
     if "quantization_config" not in fields:
         return Quantization()
     section = fields.section("quantization_config")
-    method = section.text("quant_method")
+    method = section.get("quant_method", Text)
     if method == "quark":
         return _quark(section)
     if method != "fp8":
@@ -67,7 +68,7 @@ def _check_entry(entry: Fields) -> str | None:
     if isinstance(entry.values["weight"], list):
         raise entry.error("weight", f"has two levels of scales, and NVFP4 is not supported: {SUPPORTED}")
     weight = entry.section("weight")
-    dtype, scheme = weight.text("dtype"), weight.text("qscheme")
+    dtype, scheme = weight.get("dtype", Text), weight.get("qscheme", Text)
     if (dtype, scheme) not in _QUARK_SCHEMES:
         raise entry.error("weight", f"is {dtype} {scheme}, but {SUPPORTED}")
     weights, activations = _QUARK_SCHEMES[dtype, scheme]

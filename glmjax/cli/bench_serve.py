@@ -20,7 +20,7 @@ from glmjax.cli.options import (
 )
 from glmjax.engine.options import EngineOptions
 from glmjax.errors import InputError
-from glmjax.params import check_option
+from glmjax.params import SamplingParams
 from glmjax.textfiles import writing
 
 if TYPE_CHECKING:
@@ -52,8 +52,6 @@ def bench_serve(
     from glmjax.bench.results import Results
     from glmjax.bench.serving import Workload, sweep
 
-    if temperature is not None:
-        check_option("temperature", temperature)
     workload = Workload(
         input_len=input_len,
         output_len=output_len,
@@ -61,7 +59,7 @@ def bench_serve(
         num_prompts=num_prompts,
         num_warmups=num_warmups,
         repeats=repeats,
-        temperature=temperature,
+        temperature=SamplingParams(temperature=temperature).temperature,  # checked before any model loads
     )
     output = output or Path(time.strftime("serving-%Y%m%d-%H%M%S.json"))
     _check_writable(output)

@@ -1,15 +1,20 @@
 """Flags that several commands share. Each group reaches its command as one object."""
 
+import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
 from typer import Context, Option
 
+from glmjax.checkpoint.options import ModelOptions
 from glmjax.engine.options import EngineOptions
 from glmjax.errors import InputError
+from glmjax.hosts import Hosts
+from glmjax.params import SamplingParams
 from glmjax.textfiles import parse_json_object
+from glmjax.validation import as_flag
 
 if TYPE_CHECKING:
     from glmjax.client import Server
@@ -22,53 +27,27 @@ def _flag(kind: Any, default: Any, text: str, *names: str) -> tuple[Any, Any]:
     return Annotated[kind, Option(*names, help=text)], default
 
 
-MODEL_FLAGS: Flags = {
+def flags_of(options: Any) -> dict[str, tuple[Any, Any]]:
+    """For a dataclass's fields that were declared with `flag`. What is no number or switch is typed as text."""
+    flags, hints = {}, get_type_hints(options)
+    for field in (field for field in dataclasses.fields(options) if "help" in field.metadata):
+        hint = hints[field.name]
+        kind = hint if {hint, *get_args(hint)} & {int, float, bool} else str | None
+        names = (as_flag(field.name), field.metadata["short"]) if "short" in field.metadata else ()
+        flags[field.name] = _flag(kind, field.default, field.metadata["help"], *names)
+    return flags
+
+
+SAMPLING_FLAGS, HOST_FLAGS, _ALL = flags_of(SamplingParams), flags_of(Hosts), flags_of(EngineOptions)
+SHAPE_FLAGS = {name: _ALL[name] for name in ("shape", "layers")}
+MODEL_FLAGS = {
     "model": _flag(str | None, None, "A folder, a Hugging Face name, or a toy: demo (the default), demo-flash."),
-    "sharding": _flag(str | None, None, "single, tp4, tp8, tp8-ep8, dp8-ep8, or a sharding file."),
-    "tensor_parallel_size": _flag(int | None, None, "In place of --sharding.", "--tensor-parallel-size", "-tp"),
-    "dtype": _flag(str, "auto", "bfloat16, or float32 for exact mode (the default on a CPU)."),
-    "kernels": _flag(str, "auto", "triton (the default on a GPU), pallas, or xla for the plain JAX reference."),
-    "kv_cache_dtype": _flag(str, "auto", "bfloat16 or fp8. By default it follows --dtype."),
-    "kda_ptpc": _flag(str | None, None, "Flash's projections to run in FP8: qkv_proj,f_a_proj,g_a_proj and/or o_proj."),
-    "fuse_shared_expert": _flag(str, "auto", "Run it as one more routed expert: on, off, or auto (where it gains)."),
-    "tile_table": _flag(str | None, None, "A file of tile rules, which come before the bundled ones."),
-    "gpu_memory_utilization": _flag(float | None, None, "The share of each GPU to take.  [default: 0.9]"),
+    **{name: _ALL[name] for name in (*flags_of(ModelOptions), "gpu_memory_utilization") if name not in SHAPE_FLAGS},
 }
-ENGINE_FLAGS: Flags = {
-    "max_model_len": _flag(int | None, None, "The most tokens of a prompt and its output."),
-    "max_num_seqs": _flag(int | None, None, "The most sequences that run at once."),
-    "max_num_batched_tokens": _flag(int | None, None, "The most tokens of a step; longer prompts run in chunks."),
-    "num_gpu_blocks_override": _flag(int | None, None, "The number of 64-token cache pages."),
-    "enable_prefix_caching": _flag(bool, True, "Share the pages of prompts that start alike."),
-    "state_cache_memory_bytes": _flag(int | None, None, "Memory on each GPU for Flash's state snapshots."),
-    "speculative_config": _flag(str | None, None, 'For example {"method":"mtp","num_speculative_tokens":3}.'),
-}
-SHAPE_FLAGS: Flags = {
-    "shape": _flag(
-        str | None, None, "In place of --model: one GPU's share of glm-5.3, glm-5.3-mxfp4 or glm-5.3-flash."
-    ),
-    "layers": _flag(int | None, None, "Only the first layers of --shape, for a smaller GPU."),
-}
-HOST_FLAGS: Flags = {
-    "nnodes": _flag(int, 1, "The number of hosts. Run the same command on each, but for --node-rank."),
-    "node_rank": _flag(int, 0, "This host's number. Host 0 writes the results."),
-    "master_addr": _flag(str | None, None, "The address of host 0."),
-    "master_port": _flag(int, 29501, "A free port there."),
-}
+ENGINE_FLAGS = {name: flag for name, flag in _ALL.items() if name not in MODEL_FLAGS | SHAPE_FLAGS}
 SERVER_FLAGS: Flags = {
     "base_url": _flag(str | None, None, "Use this OpenAI-compatible server. --model then names one of its models."),
     "api_key": _flag(str | None, None, "The server's key.  [default: $OPENAI_API_KEY]"),
-}
-SAMPLING_FLAGS: Flags = {
-    "max_tokens": _flag(int | None, None, "The most new tokens."),
-    "temperature": _flag(float | None, None, "0 is greedy. This and the next three default to the checkpoint's."),
-    "top_p": _flag(float | None, None, "Sample from the likeliest tokens that make up this probability."),
-    "top_k": _flag(int | None, None, "Sample from this many of the likeliest tokens."),
-    "min_p": _flag(float | None, None, "Drop tokens less likely than this share of the likeliest."),
-    "presence_penalty": _flag(float, 0.0, "Subtracted from the logit of a token that was generated."),
-    "frequency_penalty": _flag(float, 0.0, "Subtracted once for each time that it was."),
-    "repetition_penalty": _flag(float | None, None, "Scales the logits of tokens in the prompt or the output."),
-    "seed": _flag(int | None, None, "Makes sampling repeatable."),
 }
 
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from glmjax.cli.options import ENGINE_FLAGS, MODEL_FLAGS, SHAPE_FLAGS, engine_options, with_flags
+from glmjax.cli.options import ENGINE_FLAGS, MODEL_FLAGS, SHAPE_FLAGS, engine_options, flags_of, with_flags
 from glmjax.errors import InputError
 from glmjax.server.listener import listen
 from glmjax.server.options import ServerOptions
@@ -14,19 +14,15 @@ _FOR_VLLM = "For vLLM launch lines: "
 
 
 @with_flags("engine_flags", {**MODEL_FLAGS, **ENGINE_FLAGS, **SHAPE_FLAGS})
+@with_flags("server_flags", flags_of(ServerOptions))
 def serve(
     engine_flags: dict[str, Any],
+    server_flags: dict[str, Any],
     named_model: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
-    host: Annotated[str, Option(help="0.0.0.0 accepts other machines.")] = ServerOptions.host,
-    port: Annotated[int, Option(help="0 takes a free one.")] = ServerOptions.port,
     api_key: Annotated[
         str | None, Option(envvar=["GLMJAX_API_KEY", "VLLM_API_KEY"], help="Require this bearer token.")
     ] = None,
     served_model_name: Annotated[str | None, Option(help="What requests call the model.  [default: MODEL]")] = None,
-    max_body_bytes: Annotated[int, Option(help="A larger request gets a 413.")] = ServerOptions.max_body_bytes,
-    max_num_queued_seqs: Annotated[
-        int, Option(help="The most sequences beyond --max-num-seqs; more get a 429.")
-    ] = ServerOptions.max_num_queued_seqs,
     tool_call_parser: Annotated[str | None, Option(help=_FOR_VLLM + "glm45 or glm47.")] = None,
     reasoning_parser: Annotated[str | None, Option(help=_FOR_VLLM + "glm45 or glm47.")] = None,
     _auto_tools: Annotated[bool, Option("--enable-auto-tool-choice", help=_FOR_VLLM + "always on.")] = False,
@@ -41,15 +37,9 @@ def serve(
             raise InputError("give the model either as an argument or with --model, not both")
         engine_flags["model"] = named_model
     options = engine_options(**engine_flags)
-    server_options = ServerOptions(
-        served_model_name=options.shape or str(options.model) if served_model_name is None else served_model_name,
-        host=host,
-        port=port,
-        api_key=api_key,
-        max_body_bytes=max_body_bytes,
-        max_num_queued_seqs=max_num_queued_seqs,
-    )
-    with listen(host, port) as listener:
+    name = options.shape or str(options.model) if served_model_name is None else served_model_name
+    server_options = ServerOptions(served_model_name=name, api_key=api_key, **server_flags)
+    with listen(server_options.host, server_options.port) as listener:
         from glmjax.engine.setup import Setup
         from glmjax.server.lifecycle import Server
 

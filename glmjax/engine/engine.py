@@ -109,7 +109,7 @@ class Engine:
             if params.prompt_logprobs is not None:
                 completion.prompt_logprobs, completion.prompt_top_logprobs = [None], [None]
             sequence = Sequence(prompt, len(prompt) + max_tokens, params.prompt_logprobs is None, digests=digests)
-            sampler = Sampler(np.random.SeedSequence([seed, index]).generate_state(2), **options)  # type: ignore[arg-type]
+            sampler = Sampler(np.random.SeedSequence([seed, index]).generate_state(2), **options)
             writer = CompletionWriter(completion, params, max_tokens, defaults.stop_token_ids, self.tokenizer)
             choices.append(Prepared(sequence, params, sampler, writer, distinct_ids))
         return choices

@@ -2,63 +2,45 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
-from typing import Any
+from typing import Annotated, Any
 
 from glmjax.checkpoint.options import ModelOptions
 from glmjax.errors import InputError
+from glmjax.validation import Count, Must, OnlyKeys, checked, flag, integer, positive
 
 MAX_DRAFTS = 15
-_COUNTS = (
-    "tensor_parallel_size",
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "num_gpu_blocks_override",
-    "state_cache_memory_bytes",
-)
+_Share = Annotated[float, positive(1)]
+
+
+@dataclass(frozen=True)
+class _Speculation:
+    method: Annotated[str, Must('"mtp"', lambda method: method == "mtp")]
+    num_speculative_tokens: Annotated[int, integer(1, MAX_DRAFTS)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineOptions(ModelOptions):
     """The arguments of `glmjax.LLM`, where they are described."""
 
-    gpu_memory_utilization: float | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int | None = None
-    max_num_batched_tokens: int | None = None
-    num_gpu_blocks_override: int | None = None
-    enable_prefix_caching: bool = True
-    speculative_config: Mapping[str, Any] | None = None
-    state_cache_memory_bytes: int | None = None
+    gpu_memory_utilization: _Share | None = flag(None, "The share of each GPU to take.  [default: 0.9]")
+    max_model_len: Count | None = flag(None, "The most tokens of a prompt and its output.")
+    max_num_seqs: Count | None = flag(None, "The most sequences that run at once.")
+    max_num_batched_tokens: Count | None = flag(None, "The most tokens of a step; longer prompts run in chunks.")
+    num_gpu_blocks_override: Count | None = flag(None, "The number of 64-token cache pages.")
+    enable_prefix_caching: bool = flag(True, "Share the pages of prompts that start alike.")
+    state_cache_memory_bytes: Count | None = flag(None, "Memory on each GPU for Flash's state snapshots.")
+    speculative_config: Mapping[str, Any] | None = flag(
+        None, 'For example {"method":"mtp","num_speculative_tokens":3}.'
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for name in _COUNTS:
-            if (value := getattr(self, name)) is not None and (type(value) is not int or value < 1):
-                raise InputError(f"{name} must be a positive integer, not {value!r}")
-        if (share := self.gpu_memory_utilization) is not None and not (isinstance(share, Real) and 0 < share <= 1):
-            raise InputError(f"gpu_memory_utilization must be above 0 and at most 1, not {share!r}")
         if self.state_cache_memory_bytes and not self.enable_prefix_caching:
             raise InputError("state_cache_memory_bytes is memory for the prefix cache, which is off")
-        _drafts_of(self.speculative_config)
+        if self.speculative_config is not None:
+            config = checked(Annotated[_Speculation, OnlyKeys()], self.speculative_config, "speculative_config")
+            object.__setattr__(self, "speculative_config", vars(config))
 
     @property
     def drafts(self) -> int:
-        return _drafts_of(self.speculative_config)
-
-
-def _drafts_of(speculative_config: Mapping[str, Any] | None) -> int:
-    if speculative_config is None:
-        return 0
-    example = '{"method": "mtp", "num_speculative_tokens": 3}'
-    if not isinstance(speculative_config, Mapping):
-        raise InputError(f"speculative_config must be an object such as {example}, not {speculative_config!r}")
-    if unknown := [key for key in speculative_config if key not in ("method", "num_speculative_tokens")]:
-        raise InputError(f"speculative_config has the unsupported key {unknown[0]}; it takes only those of {example}")
-    if (method := speculative_config.get("method")) != "mtp":
-        raise InputError(f'the method of speculative_config must be "mtp", not {method!r}')
-    drafts = speculative_config.get("num_speculative_tokens")
-    if type(drafts) is not int or not 1 <= drafts <= MAX_DRAFTS:
-        raise InputError(f"num_speculative_tokens must be an integer from 1 to {MAX_DRAFTS}, not {drafts!r}")
-    return drafts
+        return self.speculative_config["num_speculative_tokens"] if self.speculative_config else 0

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from glmjax.validation import Boolean, Count, Natural, Positive
+
 
 @dataclass(frozen=True)
 class LayerPlan:
@@ -43,35 +45,35 @@ class ModelConfig:
     layers: tuple[LayerPlan, ...]
     kda: KDAConfig | None
     hyper: HyperConfig | None  # None for a plain residual
-    vocab_size: int
-    hidden_size: int
-    max_position_embeddings: int
-    rms_norm_eps: float
+    vocab_size: Count
+    hidden_size: Count
+    max_position_embeddings: Count
+    rms_norm_eps: Positive
 
-    num_attention_heads: int
-    q_lora_rank: int
-    kv_lora_rank: int
-    qk_nope_head_dim: int
-    qk_rope_head_dim: int
-    v_head_dim: int
+    num_attention_heads: Count
+    q_lora_rank: Count
+    kv_lora_rank: Count
+    qk_nope_head_dim: Count
+    qk_rope_head_dim: Natural
+    v_head_dim: Count
     rope_theta: float | None  # None without RoPE
 
-    index_n_heads: int
-    index_head_dim: int
-    index_topk: int  # in tokens
-    index_kpool: int  # tokens that share one key
+    index_n_heads: Count
+    index_head_dim: Count
+    index_topk: Count  # in tokens
+    index_kpool: Count  # tokens that share one key
 
-    intermediate_size: int
-    moe_intermediate_size: int
-    n_routed_experts: int
-    n_shared_experts: int
-    num_experts_per_tok: int
-    norm_topk_prob: bool
-    routed_scaling_factor: float
+    intermediate_size: Count
+    moe_intermediate_size: Count
+    n_routed_experts: Count
+    n_shared_experts: Count
+    num_experts_per_tok: Count
+    norm_topk_prob: Boolean
+    routed_scaling_factor: Positive
     swiglu_limit: float | None
 
-    num_nextn_predict_layers: int
-    index_share_for_mtp_iteration: bool
+    num_nextn_predict_layers: Natural
+    index_share_for_mtp_iteration: Boolean
 
 
 @dataclass(frozen=True)
@@ -79,10 +81,4 @@ class GenerationDefaults:
     """How the checkpoint asks to be sampled. What it leaves out is neutral."""
 
     stop_token_ids: tuple[int, ...] = ()
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    sampling: frozenset[tuple[str, float]] = frozenset()  # options of `SamplingParams`, with their values

@@ -3,14 +3,15 @@
 import json
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, create_model
 
-from glmjax.params import MAX_TOP_LOGPROBS, SamplingParams
+from glmjax.params import SamplingParams, TopLogprobs
 from glmjax.server import limits
 from glmjax.server.errors import ApiError
 from glmjax.server.jsonsize import JsonSize, measure
 from glmjax.server.limits import MAX_STOP_CHARACTERS, check_count
 from glmjax.server.wire import Json
+from glmjax.validation import Count, FieldError, Must, Natural, checked, marked_fields
 
 NEUTRAL_VALUES: dict[str, list[Any]] = {
     "add_special_tokens": [False, True],  # GLM's tokenizer adds none either way
@@ -56,12 +57,9 @@ class Fields(_Strict):
                 raise ApiError(400, f"{name} is not supported{allowed}", name)
         _check_sizes(given)
         try:
-            return cls.model_validate({name: value for name, value in given.items() if name in cls.model_fields})
-        except ValidationError as error:
-            first = error.errors(include_input=False)[0]
-            name = ".".join(map(str, first["loc"]))
-            cause = "is not supported" if first["type"] == "extra_forbidden" else f"is invalid: {first['msg']}"
-            raise ApiError(400, f"{name} {'is missing' if first['type'] == 'missing' else cause}", name) from None
+            return checked(cls, {name: value for name, value in given.items() if name in cls.model_fields})
+        except FieldError as error:
+            raise ApiError(400, str(error), error.field) from None
 
 
 class StreamOptions(_Strict):
@@ -69,34 +67,27 @@ class StreamOptions(_Strict):
     continuous_usage_stats: bool | None = None
 
 
-class _Sampling(_Strict):
-    """`SamplingParams` has the same names, and checks the values."""
-
-    n: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    top_k: int | None = None
-    min_p: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: Any = None
-    stop_token_ids: list[Any] | None = None
-    ignore_eos: bool = False
+# The routes spell the other options each in its own way.
+_SAMPLING: dict[str, Any] = {
+    name: (kind, getattr(SamplingParams, name))
+    for name, kind in marked_fields(SamplingParams).items()
+    if name not in ("max_tokens", "logprobs", "prompt_logprobs")
+}
+_Sampling: Any = create_model("_Sampling", __base__=Fields, **_SAMPLING)
+_USER = Must("a string of at most 1024 characters", lambda user: isinstance(user, str) and len(user) <= 1024)
 
 
-class GenerationFields(Fields, _Sampling):
+class GenerationFields(_Sampling):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    user: Annotated[str, Field(max_length=1024)] | None = None
+    user: Annotated[str, _USER] | None = None
 
     def model_post_init(self, _: Any) -> None:
         if not self.stream and any(vars(self.stream_options).values()):
             raise ApiError(400, "stream_options needs stream to be true", "stream_options")
 
     def sampling_params(self, **others: int | None) -> SamplingParams:
-        values: Json = {name: getattr(self, name) for name in _Sampling.model_fields} | others
+        values: Json = {name: getattr(self, name) for name in _SAMPLING} | others
         params = SamplingParams(**values)
         if any(len(text) > MAX_STOP_CHARACTERS for text in params.stop or ()):
             raise ApiError(400, f"a stop string is over the limit of {MAX_STOP_CHARACTERS} characters", "stop")
@@ -105,8 +96,8 @@ class GenerationFields(Fields, _Sampling):
 
 class CompletionFields(GenerationFields):
     prompt: Any
-    max_tokens: int = 16
-    logprobs: int | None = None
+    max_tokens: Natural = 16
+    logprobs: TopLogprobs | None = None
     echo: bool = False
 
 
@@ -122,10 +113,10 @@ class ConversationFields(Fields):
 
 
 class ChatFields(GenerationFields, ConversationFields):
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)] = 0
+    top_logprobs: TopLogprobs = 0
     parallel_tool_calls: bool = True
 
 
