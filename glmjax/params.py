@@ -73,9 +73,10 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        for name, limit in (("stop", MAX_STOP_STRINGS), ("stop_token_ids", MAX_STOP_TOKEN_IDS)):
-            if (count := len(getattr(self, name))) > limit:
-                raise InputError(f"{name} has {count} entries; the limit is {limit}")
+        if (count := len(self.stop or ())) > MAX_STOP_STRINGS:
+            raise InputError(f"stop has {count} strings; the limit is {MAX_STOP_STRINGS}")
+        if (count := len(self.stop_token_ids or ())) > MAX_STOP_TOKEN_IDS:
+            raise InputError(f"stop_token_ids has {count} ids; the limit is {MAX_STOP_TOKEN_IDS}")
 
 
 # The sampler's options, each with the value at which it does nothing.

@@ -63,7 +63,7 @@ class OnlyKeys:
             if not isinstance(value, Mapping):
                 raise ValueError("a mapping")
             if unknown := [key for key in value if key not in keys]:
-                choices = {"key": str(unknown[0]), "keys": ", ".join(keys) or "none"}
+                choices = {"key": ascii(unknown[0]).strip("'"), "keys": ", ".join(keys) or "none"}
                 raise PydanticCustomError("unknown_key", "has the unknown key {key}; the choices are {keys}", choices)
             return dict(value)
 
@@ -117,7 +117,7 @@ def checked(kind: Any, value: Any, name: str = "", show: Callable[[Any], str] = 
     field, cause, details = (name + "".join(steps)).lstrip("."), first["type"], first.get("ctx", {})
     wanted = _WANTED.get(cause) or details.get("error") or details.get("expected")
     problem = f"must be {wanted}, not {show(first['input'])}" if wanted else _PROBLEMS.get(cause, first["msg"])
-    raise FieldError(f"{field or 'the input'} {problem}", field or None)
+    raise FieldError(f"{field or 'the file'} {problem}", field or None)
 
 
 def check_fields(options: Any, spell: Callable[[str], str] = str) -> None:
