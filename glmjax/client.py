@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterat
 from typing import Any, TypeVar
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from glmjax.errors import InputError
 
@@ -51,16 +52,14 @@ class Server:
         with expecting("a list of tokens"):
             return [int(token_id) for token_id in response.json()["tokens"]]
 
-    def counter(self, name: str) -> float:
-        """A Prometheus counter, summed over its labels; 0 if the server does not export it."""
-        try:
-            lines = self._request("GET", f"{self._root}/metrics").text.splitlines()
-        except ServerError:
-            return 0.0
-        values = (
-            line.rpartition("}")[2].removeprefix(name) for line in lines if line.startswith((name + "{", name + " "))
-        )
-        return sum(float(value.split()[0]) for value in values)
+    def metrics(self) -> dict[str, float]:
+        """Each Prometheus metric, summed over its labels. A server need not export any."""
+        totals: dict[str, float] = {}
+        with contextlib.suppress(ServerError), expecting("Prometheus metrics"):
+            for family in text_string_to_metric_families(self._request("GET", f"{self._root}/metrics").text):
+                for sample in family.samples:
+                    totals[sample.name] = totals.get(sample.name, 0) + sample.value
+        return totals
 
     def run(self, jobs: Iterable[_Job], concurrency: int, work: Callable[["Session", _Job], Awaitable[None]]) -> None:
         """A closed loop: `concurrency` jobs run at once, and the next starts as one ends."""

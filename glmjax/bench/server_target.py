@@ -11,6 +11,7 @@ from glmjax.progress import Advance
 
 _log = logging.getLogger(__name__)
 _BYTE_TOKENS = 256
+_DRAFTS, _ACCEPTED = "vllm:spec_decode_num_drafts_total", "vllm:spec_decode_num_accepted_tokens_total"
 # No route gives the vocabulary's size, and a probe past its end can crash a server. Rare words have high ids.
 _RARE_WORDS = "Look up the value: zebra quartz rhubarb xylophone Zürich привет мир 人工智能 麒麟 こんにちは 2718"
 
@@ -52,8 +53,8 @@ class ServerTarget:
         return traces
 
     def draft_counts(self) -> tuple[float, float]:
-        counter = self._server.counter
-        return counter("vllm:spec_decode_num_drafts_total"), counter("vllm:spec_decode_num_accepted_tokens_total")
+        totals = self._server.metrics()
+        return totals.get(_DRAFTS, 0), totals.get(_ACCEPTED, 0)
 
 
 async def _follow(session: Session, body: dict[str, Any], trace: Trace) -> None:
