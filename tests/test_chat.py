@@ -8,7 +8,7 @@ import tokenizers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glmjax.chat import ChatTemplate, Prompter, Tokenizer, text_vocab_size
+from glmjax.chat import ChatTemplate, Prompter, Tokenizer
 from glmjax.chat.control import ControlTokens
 from glmjax.errors import InputError
 from tests.checkpoints import write_json
@@ -107,10 +107,10 @@ def test_decoding_drops_roles_and_keeps_tags(tokenizer):
     assert tokenizer.decode(token_ids) == tokenizer.decode(np.array(token_ids)) == kept
 
 
-def test_ids_past_the_vocabulary_have_no_text(tokenizer, folder, tmp_path):
-    assert tokenizer.size == text_vocab_size(folder) == VOCAB_SIZE
+def test_ids_past_the_vocabulary_have_no_text(tokenizer, tmp_path):
+    assert tokenizer.size == VOCAB_SIZE
     assert tokenizer.decode([-1, VOCAB_SIZE - 1, VOCAB_SIZE, 2**40]) == "/nothink"
-    assert text_vocab_size(tmp_path) is None
+    assert Prompter(tmp_path).tokenizer is None
 
 
 @quick

@@ -109,7 +109,7 @@ def test_plan_sees_the_same_model(flash):
 
 @pytest.mark.parametrize("sharding", ["tp8", "tp8-ep8"])
 def test_a_device_reads_whole_chunks_of_the_experts(flash, sharding):
-    declared, files = loading.declare(ModelOptions(model=flash, sharding=sharding))
+    declared, files, *_ = loading.declare(ModelOptions(model=flash, sharding=sharding))
     specs = [spec for spec in jax.tree.leaves(declared) if spec.names.ndim == 2 and not spec.scale_copies]
     assert len(specs) == 3
     for spec in specs:

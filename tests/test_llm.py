@@ -1,9 +1,13 @@
+from unittest import mock
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
 from glmjax import LLM, InputError, SamplingParams
+from glmjax.chat import Tokenizer
+from glmjax.engine.options import EngineOptions
+from glmjax.engine.setup import Setup
 from tests.models import edited_copy
 
 ADD = {"type": "function", "function": {"name": "add", "parameters": {"properties": {"a": {}, "b": {}}}}}
@@ -105,3 +109,9 @@ def test_nan_fails_its_own_request_and_spares_its_neighbour_and_its_successor(tm
 def test_bad_options_are_named(options, message):
     with pytest.raises(InputError, match=message):
         LLM(**options)
+
+
+def test_a_load_parses_the_tokenizer_once():
+    with mock.patch.object(Tokenizer, "__init__", autospec=True, side_effect=Tokenizer.__init__) as parse:
+        setup = Setup(EngineOptions())
+    assert parse.call_count == 1 and setup.declared.runtime.text_vocab_size == setup.prompter.tokenizer.size

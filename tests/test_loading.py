@@ -45,7 +45,7 @@ def assert_holds_the_files_values(folder, declared, model):
 
 def test_mixed_formats_dequantise_to_the_files_values_when_shards_cut_scale_blocks(monkeypatch):
     monkeypatch.setattr(reader, "PIECE_BYTES", 2**16)  # stacks arrive a layer or two at a time
-    declared, files = declare(DATA / "tiny-fp8", "tp8", mtp=True)
+    declared, files, *_ = declare(DATA / "tiny-fp8", "tp8", mtp=True)
     assert_holds_the_files_values(files.folder, declared, loading.read_weights(declared, files))
 
 
@@ -88,13 +88,13 @@ def test_the_fp8_type_follows_the_architecture_and_every_byte_keeps_its_value(
         tensors[Q_B] = np.resize(codes, tensors[Q_B].shape).view(ml_dtypes.float8_e4m3fn)
 
     monkeypatch.setattr(platform, "choose_backend", lambda *_: backend)
-    declared, files = declare(edited_copy("tiny-fp8", tmp_path, every_finite_byte))
+    declared, files, *_ = declare(edited_copy("tiny-fp8", tmp_path, every_finite_byte))
     assert_holds_the_files_values(tmp_path, declared, loading.read_weights(declared, files))
 
 
 @pytest.mark.parametrize("listing", ["GLM-5.3", "GLM-5.3-Flash"])
 def test_published_checkpoints_are_accounted_for(listing, tmp_path):
-    declared, files = declare(write_sparse_listing(published(listing), tmp_path), "tp8", mtp=True)
+    declared, files, *_ = declare(write_sparse_listing(published(listing), tmp_path), "tp8", mtp=True)
     specs = jax.tree.leaves(declared)
     assert sorted(name for spec in specs for name in spec.names.flat) == sorted(
         name for name in files.entries if not name.startswith("model.visual.")

@@ -206,7 +206,7 @@ def test_a_hub_model_is_planned_from_its_headers_alone(hub):
 
 
 def test_a_hub_model_is_downloaded_after_the_checks_and_then_needs_no_headers(hub):
-    declared, files = loading.declare(ModelOptions(model="someone/glm"))
+    declared, files, *_ = loading.declare(ModelOptions(model="someone/glm"))
     assert not list(hub.glob("*.safetensors"))
     head = loading.read_weights(declared, files).lm_head.weight.get_value()
     assert np.asarray(head).tobytes() == read_tensors(hub)["lm_head.weight"].tobytes()

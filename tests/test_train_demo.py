@@ -93,6 +93,7 @@ def test_exact_mode_on_the_exported_flash_equals_the_trainers_forward_pass(tmp_p
     # An example that follows others in its row, starts inside a chunk and is far longer than the selection.
     (span,) = np.nonzero(batch.segments[0] == 3)
     assert span[0] % kda.CHUNK and len(span) > 4 * GLM5_NEXT.config["text_config"]["index_topk"]
-    model = read_weights(*declare(ModelOptions(model=tmp_path, dtype="float32"), mtp=True))
+    found = declare(ModelOptions(model=tmp_path, dtype="float32"), mtp=True)
+    model = read_weights(found.declared, found.files)
     actual = runtime_logits(model, batch.tokens[0, span])
     np.testing.assert_allclose(actual[:, :-DRAFT_STEPS], expected[:, span[:-DRAFT_STEPS]], atol=EXACT, rtol=0)

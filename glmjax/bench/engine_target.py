@@ -28,10 +28,7 @@ class EngineTarget:
             _log.warning("--max-num-seqs lets %d requests run, so any more will wait", setup.sizes.concurrency)
         if most > (room := setup.sizes.cache_tokens // (workload.input_len + workload.output_len)):
             _log.warning("the cache holds %d whole requests, so more will wait or be preempted", room)
-        tokenizer = setup.prompter.tokenizer
-        self.vocab_size = (
-            min(tokenizer.size, setup.declared.config.vocab_size) if tokenizer else setup.declared.config.vocab_size
-        )
+        self.vocab_size = setup.declared.runtime.text_vocab_size
         self.description = _describe(setup)
         self._engine = setup.start()
         self._engine.runner.warm_up()

@@ -2,6 +2,6 @@
 
 from glmjax.chat.prompts import Prompter
 from glmjax.chat.template import ChatTemplate
-from glmjax.chat.tokenizer import TextStream, Tokenizer, text_vocab_size
+from glmjax.chat.tokenizer import TextStream, Tokenizer
 
-__all__ = ["ChatTemplate", "Prompter", "TextStream", "Tokenizer", "text_vocab_size"]
+__all__ = ["ChatTemplate", "Prompter", "TextStream", "Tokenizer"]

@@ -16,7 +16,6 @@ from glmjax.textfiles import read_text
 
 # Reasoning and tool calls are parsed from the decoded text, so their tags must survive decoding.
 _KEPT_TAGS = frozenset([*TAGS, "<tool_response>", "</tool_response>"])
-_TOKENIZER_FILE = "tokenizer.json"
 _REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 _MAX_CHARACTER_BYTES = 4
 # A byte-level vocabulary writes a visible Latin-1 byte as itself, and the others as the characters from U+0100 on.
@@ -28,7 +27,7 @@ class Tokenizer:
     """A checkpoint's `tokenizer.json`. Ids from `size` up pad the model's head and have no text."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / _TOKENIZER_FILE
+        self._path = folder / "tokenizer.json"
         definition = read_text(self._path)
         try:
             self._backend = tokenizers.Tokenizer.from_str(definition)
@@ -130,8 +129,3 @@ class TextStream:
 def _is_control(token: tokenizers.AddedToken) -> bool:
     """GLM does not call its think and tool tags special. A word that a fine-tune has added is ordinary text."""
     return len(token.content) > 1 and (token.special or not re.fullmatch(r"[\w\s]+", token.content))
-
-
-def text_vocab_size(folder: Path) -> int | None:
-    """The first id without text, or None for a checkpoint without a tokenizer."""
-    return Tokenizer(folder).size if (folder / _TOKENIZER_FILE).exists() else None

@@ -13,7 +13,7 @@ import jax
 from jax.sharding import AbstractMesh, Mesh
 
 from glmjax import platform
-from glmjax.chat import text_vocab_size
+from glmjax.chat import Prompter
 from glmjax.checkpoint import synthetic
 from glmjax.checkpoint.audit import VISION_TOWER, Findings, audit, expected_formats
 from glmjax.checkpoint.choices import choose_runtime, choose_sharding, report_choices
@@ -40,6 +40,7 @@ class Survey(NamedTuple):
     declared: Decoder  # with a spec in place of each weight
     files: Tensors
     findings: Findings
+    prompter: Prompter
 
 
 def load(
@@ -70,10 +71,11 @@ def load(
     """
     options = ModelOptions(**locals())
     platform.start_jax(None)
-    return read_weights(*declare(options))
+    found = declare(options)
+    return read_weights(found.declared, found.files)
 
 
-def declare(options: ModelOptions, *, mtp: bool = False) -> tuple[Decoder, Tensors]:
+def declare(options: ModelOptions, *, mtp: bool = False) -> Survey:
     """The model with a spec in place of each weight, and the files, which have been checked against those specs."""
     if options.model in DEMOS:
         _log.warning(
@@ -81,7 +83,7 @@ def declare(options: ModelOptions, *, mtp: bool = False) -> tuple[Decoder, Tenso
         )
     found = survey(options, mtp=mtp)
     require_sound(found)
-    return found.declared, found.files
+    return found
 
 
 def declare_one_rank(options: ModelOptions, architecture: str | None = None, *, mtp: bool = False) -> Decoder:
@@ -109,7 +111,8 @@ def survey(
     if mtp and not config.num_nextn_predict_layers:
         raise InputError(f"{folder} has no MTP layer to draft with: config.json gives no num_nextn_predict_layers")
     sharding.check_divides(config)
-    text_size = min(text_vocab_size(folder) or config.vocab_size, config.vocab_size)
+    prompter = Prompter(folder)
+    text_size = min((prompter.tokenizer and prompter.tokenizer.size) or config.vocab_size, config.vocab_size)
     runtime = choose_runtime(options, config, place(sharding), defaults, text_size, architecture)
     fp8 = runtime.backend.fp8
 
@@ -120,7 +123,7 @@ def survey(
         draft_layer = f"{config.prefix}layers.{len(config.layers)}."
         mtp = config.num_nextn_predict_layers > 0 and any(name.startswith(draft_layer) for name in files.entries)
     declared = Decoder(config, runtime, expected_formats(files, config, fp8), mtp=mtp)
-    return Survey(declared, files, audit(files, declared))
+    return Survey(declared, files, audit(files, declared), prompter)
 
 
 def require_sound(found: Survey) -> None:

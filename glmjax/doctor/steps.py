@@ -68,7 +68,7 @@ def time_steps(options: dict[str, Any], by_kernel: bool) -> None:
 def declare(options: EngineOptions) -> Decoder:
     """On all of the sharding's devices; or a published shape's share of one, where there are too few."""
     if not options.shape:
-        return loading.declare(options, mtp=options.drafts > 0)[0]
+        return loading.declare(options, mtp=options.drafts > 0).declared
     enough = choose_sharding(options).device_count <= jax.device_count()
     return synthetic.declare(options, None, Sharding.layout if enough else Sharding.one_rank, mtp=options.drafts > 0)
 

@@ -26,10 +26,9 @@ class Setup:
         platform.start_jax(options.gpu_memory_utilization)
         self._files: Tensors | None = None
         if options.shape:
-            self.declared = synthetic.declare_one_rank(options, mtp=mtp)
+            self.declared, self.prompter = synthetic.declare_one_rank(options, mtp=mtp), Prompter(None)
         else:
-            self.declared, self._files = loading.declare(options, mtp=mtp)
-        self.prompter = Prompter(self._files.folder if self._files else None)
+            self.declared, self._files, _, self.prompter = loading.declare(options, mtp=mtp)
         free = hosts.from_each(platform.bytes_left_by_weights(self.declared))
         self.free_bytes: int | None = None if None in free else min(free)
         self.sizes = choose_sizes(self.declared, options, self.free_bytes)
