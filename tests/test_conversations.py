@@ -9,8 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glmjax.chat import Prompter
-from glmjax.chat.parser import opens_reasoning
-from glmjax.chat.stops import reply_params
+from glmjax.chat.stops import opens_reasoning, reply_params
 from glmjax.engine.completion import Completion, CompletionWriter
 from glmjax.errors import InputError
 from glmjax.params import SamplingParams

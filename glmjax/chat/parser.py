@@ -11,6 +11,7 @@ from glmjax.chat.calls import Code, Reading, read_calls
 from glmjax.chat.markup import MAX_HEAD, openings
 from glmjax.chat.preview import CallPart, CallPreview
 from glmjax.chat.schema import SchemaTooComplex, tool_parameters
+from glmjax.chat.stops import Reasoning, opens_reasoning
 from glmjax.chat.tags import CALL, END_CALL, END_THINK, END_VALUE, KEY, TAGS, THINK, VALUE, TagSplitter
 
 _log = logging.getLogger(__name__)
@@ -23,10 +24,6 @@ class ReplyPart:
     calls: list[CallPart] = field(default_factory=list)
 
 
-def opens_reasoning(prompt: str) -> bool:
-    return prompt.rstrip().endswith(THINK)
-
-
 class ReplyParser:
     """`prompt` is the rendered text: templates ignore some switches, so only its end tells whether the model thinks.
 
@@ -37,8 +34,7 @@ class ReplyParser:
         self.whole_calls = 0  # these come first; one more may have unfinished arguments
         self.called_tools = False  # whether the reply has ended with calls, none of them cut off or in doubt
         self._tools, self._splitter = tool_parameters(tools or ()), TagSplitter()
-        self._thinking = opens_reasoning(prompt)
-        self._may_think = not self._thinking
+        self._thinking = Reasoning(opens_reasoning(prompt))
         self._in_quoted_value = False  # as in a call to a tool that was not offered
         self._answer_is_blank = True  # a call there is known by its name, even without its opening tag
         self._head = ""  # what may yet turn out to open a call and name a tool
@@ -72,26 +68,29 @@ class ReplyParser:
             self._hold(piece)
         elif self._head:
             self._on_head(piece)
+        elif self._opens_or_closes_reasoning(piece):
+            pass
         elif piece == CALL and self._tools:
             self._head = piece
-        elif piece == END_THINK and self._thinking:
-            self._thinking = False
-        elif piece == THINK and self._may_think:
-            self._thinking, self._may_think = True, False
-        elif self._tools and self._answer_is_blank and not self._thinking and piece not in TAGS:
+        elif self._tools and self._answer_is_blank and not self._thinking.is_open and piece not in TAGS:
             name = piece.lstrip()
             self._write(piece[: len(piece) - len(name)])
             self._on_head(name)
         else:
             self._write(piece)
 
+    def _opens_or_closes_reasoning(self, piece: str) -> bool:
+        was_open = self._thinking.is_open
+        if piece.strip():  # blanks change nothing, and would pile up there
+            self._thinking.split(piece)
+        return self._thinking.is_open != was_open
+
     def _write(self, text: str) -> None:
-        (self._reasoning if self._thinking else self._content).append(text)
-        if not self._thinking:
+        (self._reasoning if self._thinking.is_open else self._content).append(text)
+        if not self._thinking.is_open:
             self._answer.append(text)
-        self._may_think &= not text.strip()
-        self._answer_is_blank &= self._thinking or not text.strip()
-        if text in (VALUE, END_VALUE) and not self._thinking:
+        self._answer_is_blank &= self._thinking.is_open or not text.strip()
+        if text in (VALUE, END_VALUE) and not self._thinking.is_open:
             self._in_quoted_value = text == VALUE
 
     def _on_head(self, piece: str) -> None:
@@ -111,7 +110,7 @@ class ReplyParser:
         is_call = tag not in (THINK, END_THINK) if head.startswith(CALL) else tag in (KEY, END_CALL)
         if not is_call or not self._names_a_tool(name, tag):
             self._write(head)
-        elif self._thinking or self._in_quoted_value or Code("".join(self._answer) + head[0]).open_marks:
+        elif self._thinking.is_open or self._in_quoted_value or Code("".join(self._answer) + head[0]).open_marks:
             self._held, self._held_tags = [head], Counter()
         else:
             self._preview = CallPreview(self._tools)
@@ -126,9 +125,10 @@ class ReplyParser:
 
     def _hold(self, piece: str) -> None:
         tags = self._held_tags
-        if piece == END_THINK and self._thinking and tags[VALUE] <= tags[END_VALUE] and not tags[END_THINK]:
+        if piece == END_THINK and self._thinking.is_open and tags[VALUE] <= tags[END_VALUE] and not tags[END_THINK]:
             self._write("".join(self._held))
-            self._held, self._thinking = [], False
+            self._held = []
+            self._thinking.close()
             return
         self._held.append(piece)
         if piece in TAGS:
@@ -144,9 +144,10 @@ class ReplyParser:
         elif self._held:
             source, self._held = "".join(self._held), []
             reading = self._read(source, cut_off)
-            if self._thinking and (end := _end_of_reasoning(source, reading)) is not None:
+            if self._thinking.is_open and (end := _end_of_reasoning(source, reading)) is not None:
                 self._write(source[:end])
-                self._thinking, self._in_quoted_value = False, True
+                self._thinking.close()
+                self._in_quoted_value = True
                 for piece in self._splitter.split(source[end + len(END_THINK) :], last=True):
                     self._on_piece(piece)
                 self._finish(cut_off)
@@ -170,7 +171,8 @@ class ReplyParser:
         self._write(reading.text_before)
         for call in reading.calls:
             self._calls.append(CallPart(self.whole_calls, None if sent else call.name, call.arguments[len(sent) :]))
-            self.whole_calls, self._thinking, sent = self.whole_calls + 1, False, ""
+            self.whole_calls, sent = self.whole_calls + 1, ""
+            self._thinking.close()
             self._write(call.text_after)
         self.called_tools = bool(reading.calls) and not reading.unread
         # An unfinished call speaks for itself, but one in doubt is shown as the model wrote it.

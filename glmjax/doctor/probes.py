@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from glmjax import command_buffers, probing
+from glmjax.chat.stops import split_reasoning
 from glmjax.doctor import collectives, steps
 from glmjax.doctor.trial import check_kernels
 from glmjax.engine.batching import run_requests
@@ -33,7 +34,7 @@ def decode(kernels: str, devices: int) -> None:
     prompts = [setup.prompter.encode(setup.prompter.render([{"role": "user", "content": each}])) for each in questions]
     for place, (completion,) in run_requests(setup.start(), [(p, SamplingParams(temperature=0)) for p in prompts]):
         question, reply = questions[place], completion.text
-        if not reply.partition("</think>")[2].endswith(f" {KNOWN_ANSWERS[question]}."):
+        if not split_reasoning(reply, begins_in_reasoning=True)[1].endswith(f" {KNOWN_ANSWERS[question]}."):
             probing.say(f"ended its answer with {reply[-24:]!r}, where {KNOWN_ANSWERS[question]} is right")
 
 

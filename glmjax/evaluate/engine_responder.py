@@ -4,14 +4,13 @@ from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from glmjax.chat.parser import opens_reasoning
-from glmjax.chat.stops import reply_params
+from glmjax.chat.stops import opens_reasoning, reply_params, split_reasoning
 from glmjax.engine.batching import run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
 from glmjax.errors import NOT_FINITE, InputError
-from glmjax.evaluate.items import Deliver, Item, Reply, params_for, scored_reply, split_reasoning
+from glmjax.evaluate.items import Deliver, Item, Reply, params_for, scored_reply
 from glmjax.params import SamplingParams
 
 _SCORE_ONLY = SamplingParams(max_tokens=0, prompt_logprobs=0)

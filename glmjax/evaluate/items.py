@@ -55,14 +55,6 @@ def params_for(index: int, params: SamplingParams) -> SamplingParams:
     return params if params.seed is None else replace(params, seed=(params.seed + index) % 2**63)
 
 
-def split_reasoning(text: str, *, begins_in_reasoning: bool) -> tuple[str, str]:
-    """The reasoning and the content. Reasoning that never closes leaves no content."""
-    reasoning, closed, content = text.lstrip().removeprefix("<think>").partition("</think>")
-    if closed or begins_in_reasoning or text.lstrip().startswith("<think>"):
-        return reasoning, content
-    return "", text
-
-
 def scored_reply(logprobs: Sequence[float | None]) -> Reply:
     """From a log-probability for each of a text's tokens, of which the first has none."""
     if len(logprobs) < 2:

@@ -3,9 +3,10 @@
 import asyncio
 from typing import Any
 
+from glmjax.chat.stops import split_reasoning
 from glmjax.client import Server, ServerError, Session, expecting
 from glmjax.errors import InputError
-from glmjax.evaluate.items import Deliver, Item, Reply, params_for, scored_reply, split_reasoning
+from glmjax.evaluate.items import Deliver, Item, Reply, params_for, scored_reply
 from glmjax.params import SamplingParams
 
 _PASSING = (None, 429, 502, 503, 504)  # statuses that say nothing about the item

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from glmjax.chat import Prompter
-from glmjax.chat.parser import END_THINK, THINK
-from glmjax.chat.stops import reply_params
+from glmjax.chat.stops import Reasoning, reply_params
 from glmjax.engine.batching import run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.setup import Setup
@@ -88,8 +87,9 @@ def _without_cut_reasoning(finished: dict[int, Sample], requests: Sequence[_Requ
             return False
         if not (isinstance(params := request.params, ReplyParams) and params.stop):
             return False
-        has_reasoning = params.begins_in_reasoning or sample["text"].lstrip().startswith(THINK)
-        return has_reasoning and sample["finish_reason"] == "stop" and END_THINK not in sample["text"]
+        reasoning = Reasoning(params.begins_in_reasoning)
+        reasoning.split(sample["text"])
+        return reasoning.is_open and sample["finish_reason"] == "stop"
 
     kept = {index: sample for index, sample in finished.items() if not was_cut(sample, requests[index])}
     if cut := len(finished) - len(kept):

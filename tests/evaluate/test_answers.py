@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from glmjax.chat.stops import split_reasoning
 from glmjax.evaluate import datasets, mathematics
 from glmjax.evaluate.answers import as_number, grade
-from glmjax.evaluate.items import split_reasoning
 
 
 @pytest.mark.parametrize(
