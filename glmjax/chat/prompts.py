@@ -15,6 +15,10 @@ _CHARACTERS_PER_TOKEN = 6  # more than most text has
 _TOKENS_AT_A_CUT = 256
 
 
+class UnknownEffort(InputError):
+    """The template would take it for the greatest."""
+
+
 class Prompter:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
@@ -56,22 +60,20 @@ class Prompter:
         arguments = {name: value for name, value in (template_arguments or {}).items() if value is not None}
         if taken := [name for name in ("self", "messages", "tools") if name in arguments]:
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}")
-        self.effort_arguments(arguments.get("reasoning_effort"))
+        self.check_effort(arguments.get("reasoning_effort"))
         return self._template.render(messages, tools, **arguments)
 
-    def effort_arguments(self, effort: str | None) -> dict[str, str]:
-        """For `render`. Refuses an effort that the template does not know, and would so take for the greatest."""
+    def render_question(self, text: str, reasoning_effort: str | None = None) -> ChatPrompt:
+        return self.render([{"role": "user", "content": text}], None, {"reasoning_effort": reasoning_effort})
 
+    def check_effort(self, effort: str | None) -> None:
         def has_effect(level: str) -> bool:
             probe = [{"role": "user", "content": "?"}]
             return self._template.render(probe, reasoning_effort=level) != self._template.render(probe)
 
-        if effort is None:
-            return {}
-        if effort != _DEFAULT_EFFORT and not (isinstance(effort, str) and has_effect(effort)):
+        if effort not in (None, _DEFAULT_EFFORT) and not (isinstance(effort, str) and has_effect(effort)):
             levels = ", ".join([*filter(has_effect, ("low", "medium", "high")), _DEFAULT_EFFORT])
-            raise InputError(f"reasoning_effort cannot be {effort!r}: this model's chat template knows {levels}")
-        return {"reasoning_effort": effort}
+            raise UnknownEffort(f"reasoning_effort cannot be {effort!r}: this model's chat template knows {levels}")
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:

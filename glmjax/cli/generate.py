@@ -70,22 +70,19 @@ def generate(
     with hosts.joined():
         setup = Setup(options)
         if not (input_path or output_path or logprobs or prompt_logprobs):
-            _stream(setup, message.fields["messages"], params, reasoning_effort)
+            _stream(setup, str(text), params, reasoning_effort)
         elif failures := generate_records(setup, records, params, reasoning_effort, output_path, if_exists, hosts):
             _log.error("%d of %d records failed; the error field of each one's line says why", failures, len(records))
             raise Exit(1)
 
 
-def _stream(setup: "Setup", messages: list[Any], params: SamplingParams, reasoning_effort: str | None) -> None:
-    from glmjax.chat.stops import reply_params
+def _stream(setup: "Setup", text: str, params: SamplingParams, reasoning_effort: str | None) -> None:
+    from glmjax.engine.batching import checked_request
 
-    prompter = setup.prompter
-    rendered = prompter.render(messages, None, prompter.effort_arguments(reasoning_effort))
-    prompt, params = prompter.encode(rendered), reply_params(params, rendered)
-    setup.check(prompt, params)
-    setup.fit_to([(prompt, params)])
+    request = checked_request(setup, setup.prompter.render_question(text, reasoning_effort), params)
+    setup.fit_to([request])
     engine = setup.start()
-    (completion,) = engine.submit(prompt, params)
+    (completion,) = engine.submit(*request)
     while engine.busy:
         for delta in engine.step():
             print(delta.text, end="", file=terminal.for_replies(), flush=True)

@@ -31,7 +31,7 @@ def decode(kernels: str, devices: int) -> None:
         max_model_len=192,
     )
     setup, questions = Setup(options), list(KNOWN_ANSWERS)
-    prompts = [setup.prompter.encode(setup.prompter.render([{"role": "user", "content": each}])) for each in questions]
+    prompts = [setup.prompter.encode(setup.prompter.render_question(each)) for each in questions]
     for place, (completion,) in run_requests(setup.start(), [(p, SamplingParams(temperature=0)) for p in prompts]):
         question, reply = questions[place], completion.text
         if not split_reasoning(reply, begins_in_reasoning=True)[1].endswith(f" {KNOWN_ANSWERS[question]}."):

@@ -1,10 +1,28 @@
 """Runs a known list of requests through an engine."""
 
+from array import array
 from collections.abc import Generator, Iterable, Sequence
+from typing import NamedTuple
 
+from glmjax.chat.control import ChatPrompt
+from glmjax.chat.stops import reply_params
 from glmjax.engine.completion import Completion
 from glmjax.engine.engine import Engine
+from glmjax.engine.setup import Setup
 from glmjax.params import SamplingParams
+
+
+class Request(NamedTuple):
+    token_ids: Sequence[int]
+    params: SamplingParams
+
+
+def checked_request(setup: Setup, prompt: str | Sequence[int], params: SamplingParams) -> Request:
+    """From raw text, a rendered conversation or token ids. Raises InputError for one that cannot run."""
+    params = reply_params(params, prompt) if isinstance(prompt, ChatPrompt) else params
+    token_ids = setup.prompter.encode(prompt)
+    setup.check(token_ids, params)
+    return Request(array("i", token_ids), params)  # a list takes nine times the memory
 
 
 def run_requests(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from glmjax.chat import Prompter
 from glmjax.chat.stops import Reasoning, reply_params
-from glmjax.engine.batching import run_requests
+from glmjax.engine.batching import Request, checked_request, run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.setup import Setup
 from glmjax.errors import NOT_FINITE, InputError
@@ -27,11 +27,6 @@ _log = logging.getLogger(__name__)
 _PROMPT_FIELDS = ("messages", "prompt", "prompt_token_ids")
 
 
-class _Request(NamedTuple):
-    token_ids: Sequence[int]
-    params: SamplingParams
-
-
 def generate_records(
     setup: Setup,
     records: Sequence[Record],
@@ -42,7 +37,11 @@ def generate_records(
     hosts: Hosts,
 ) -> int:
     """Returns how many failed."""
-    requests = _requests(setup, records, params, reasoning_effort)
+    setup.prompter.check_effort(reasoning_effort)
+    warn_of_unread(records, [*_PROMPT_FIELDS, "tools"])
+    requests = convert_each(
+        records, lambda record: checked_request(setup, _prompt_of(record, setup.prompter, reasoning_effort), params)
+    )
     ids = [record.id_or(index) for index, record in enumerate(records)]
     digests = [item_digest(None if isinstance(each, InputError) else list(each.token_ids)) for each in requests]
     settings = setup.reply_settings | asdict(params) | {"reasoning_effort": reasoning_effort}
@@ -51,7 +50,7 @@ def generate_records(
         ready = _without_cut_reasoning(output.finished(plan, digests), requests)
         output.begin(plan, ready)
         missing = {index: request for index, request in enumerate(requests) if index not in ready}
-        pending = {index: request for index, request in missing.items() if isinstance(request, _Request)}
+        pending = {index: request for index, request in missing.items() if isinstance(request, Request)}
         ended: Iterator[tuple[int, list[Completion]]] = iter(())
         if pending:
             setup.fit_to(list(pending.values()))
@@ -79,10 +78,10 @@ def generate_records(
     return failures
 
 
-def _without_cut_reasoning(finished: dict[int, Sample], requests: Sequence[_Request | InputError]) -> dict[int, Sample]:
+def _without_cut_reasoning(finished: dict[int, Sample], requests: Sequence[Request | InputError]) -> dict[int, Sample]:
     """Unmarked results had stop strings apply to their reasoning too. That changed only those which ended there."""
 
-    def was_cut(sample: Sample, request: _Request | InputError) -> bool:
+    def was_cut(sample: Sample, request: Request | InputError) -> bool:
         if sample.get(STOPS_IN_ANSWER) or isinstance(request, InputError):
             return False
         if not (isinstance(params := request.params, ReplyParams) and params.stop):
@@ -97,41 +96,23 @@ def _without_cut_reasoning(finished: dict[int, Sample], requests: Sequence[_Requ
     return kept
 
 
-def _requests(
-    setup: Setup, records: Sequence[Record], params: SamplingParams, reasoning_effort: str | None
-) -> list[_Request | InputError]:
-    template_arguments = setup.prompter.effort_arguments(reasoning_effort)
-
-    def checked(record: Record) -> _Request:
-        prompt, own_params = _prompt_of(record, params, setup.prompter, template_arguments)
-        token_ids = setup.prompter.encode(prompt)
-        setup.check(token_ids, own_params)
-        return _Request(array("i", token_ids), own_params)  # a list takes nine times the memory
-
-    warn_of_unread(records, [*_PROMPT_FIELDS, "tools"])
-    return convert_each(records, checked)
-
-
-def _prompt_of(
-    record: Record, params: SamplingParams, prompter: Prompter, template_arguments: dict[str, str]
-) -> tuple[str | list[int], SamplingParams]:
+def _prompt_of(record: Record, prompter: Prompter, reasoning_effort: str | None) -> str | list[int]:
     given = [name for name in _PROMPT_FIELDS if record.fields.get(name) not in (None, "")]
     if len(given) != 1:
         raise InputError(f"a record needs exactly one of {', '.join(_PROMPT_FIELDS)}; this has {len(given)}")
     (name,), tools = given, _list_in(record, "tools")
     if name == "messages":
         messages = [with_lower_case_names(each) if isinstance(each, dict) else each for each in _list_in(record, name)]
-        rendered = prompter.render(messages, tools or None, template_arguments)
-        return rendered, reply_params(params, rendered)
-    if tools or template_arguments:
+        return prompter.render(messages, tools or None, {"reasoning_effort": reasoning_effort})
+    if tools or reasoning_effort is not None:
         raise InputError(
             f"tools and --reasoning-effort act through the chat template, so they need messages, not {name}"
         )
     if name == "prompt_token_ids":
-        return _list_in(record, name), params
+        return _list_in(record, name)
     if not isinstance(text := record.fields[name], str):
         raise InputError(f"prompt must be a string, not {type(text).__name__}")
-    return text, params
+    return text
 
 
 def _list_in(record: Record, name: str) -> list[Any]:

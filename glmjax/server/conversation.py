@@ -4,7 +4,7 @@ from typing import Any
 
 from glmjax.chat import Prompter
 from glmjax.chat.messages import normalize_tools
-from glmjax.errors import InputError
+from glmjax.chat.prompts import UnknownEffort
 from glmjax.server.errors import ApiError
 from glmjax.server.fields import ConversationFields
 
@@ -25,7 +25,6 @@ def render(fields: ConversationFields, prompter: Prompter) -> str:
         if name in fields.model_fields_set and arguments.setdefault(name, value := getattr(fields, name)) != value:
             raise ApiError(400, f"{name} and chat_template_kwargs.{name} disagree", name)
     try:
-        prompter.effort_arguments(arguments.get("reasoning_effort"))
-    except InputError as error:
+        return prompter.render(fields.messages, offered_tools(fields), arguments)
+    except UnknownEffort as error:
         raise ApiError(400, str(error), "reasoning_effort") from error
-    return prompter.render(fields.messages, offered_tools(fields), arguments)
