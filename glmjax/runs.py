@@ -15,7 +15,7 @@ from typing import Any
 
 from glmjax.errors import InputError
 from glmjax.hosts import Hosts, from_each
-from glmjax.textfiles import json_line, read_bytes, read_json_object, replace_text, writing
+from glmjax.textfiles import json_line, read_json_lines, read_json_object, replace_text, writing
 
 _log = logging.getLogger(__name__)
 FORMAT = 1
@@ -75,15 +75,9 @@ def report_nothing_to_do(done: int, examples: int) -> None:
 
 
 def _read_samples(path: Path, plan: Plan) -> Iterator[Sample]:
-    lines = read_bytes(path).split(b"\n") if path.exists() else []
+    lines = read_json_lines(path)[0] if path.exists() else {}
     needed = _EVERY_SAMPLE | _UNGRADED.get(plan.task, _GRADED)
-    for number, line in enumerate(lines, start=1):
-        try:
-            sample = json.loads(line)
-        except ValueError:
-            if number == len(lines) or not line.strip():  # the last line was torn by a kill or a full disk
-                continue
-            sample = None
+    for number, sample in lines.items():
         if not (isinstance(sample, dict) and needed <= sample.keys() and sample["index"] in range(plan.examples)):
             raise InputError(f"{path}, line {number} is damaged: delete it, and resuming runs its item again")
         yield sample

@@ -30,17 +30,19 @@ def refuse_lfs_pointer(path: Path, first_bytes: bytes) -> None:
         raise InputError(f"{path} is a Git LFS pointer, not the file itself: run `git lfs pull` in {path.parent}")
 
 
-def unreadable(path: Path, error: OSError) -> InputError:
-    if isinstance(error, FileNotFoundError):
-        return InputError(f"{path} is missing")
-    return InputError(f"{path} cannot be read: {error.strerror}")
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise InputError(f"{path} is missing") from error
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}") from error
 
 
 def read_bytes(path: Path) -> bytes:
-    try:
+    with reading(path):
         content = path.read_bytes()
-    except OSError as error:
-        raise unreadable(path, error) from error
     refuse_lfs_pointer(path, content)
     return content
 
@@ -105,6 +107,19 @@ def parse_json_object(what: str, text: str | bytes) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{what} must hold a JSON object")
     return content
+
+
+def read_json_lines(path: Path) -> tuple[dict[int, Any], bytes]:
+    """Each line's value, or None, by its number; and what there is of a last line that a kill or a full disk tore."""
+    lines, values = read_bytes(path).split(b"\n"), dict[int, Any]()
+    for number, line in enumerate(lines, start=1):
+        try:
+            values |= {number: json.loads(line)} if line.strip() else {}
+        except (ValueError, RecursionError):
+            if number == len(lines):
+                return values, line
+            values[number] = None
+    return values, b""
 
 
 def is_nested_too_deeply(value: Any) -> bool:

@@ -14,7 +14,7 @@ import numpy as np
 from glmjax.checkpoint.fields import Fields
 from glmjax.checkpoint.tensors import NUMPY_DTYPES, TensorEntry, Tensors
 from glmjax.errors import InputError
-from glmjax.textfiles import unreadable
+from glmjax.textfiles import reading
 
 FORMAT_VERSION = 1
 MANIFEST, UNFINISHED, WEIGHTS = "glmjax.json", "glmjax.unfinished", "weights"
@@ -97,13 +97,11 @@ class ConvertedTensors(Tensors):
                 raise InputError(f"{entry.path} cannot be read: {cause_of(error)}") from error
 
     def _check_file(self, path: Path, expected: int) -> None:
-        try:
-            if (size := path.stat().st_size) != expected:
+        with reading(path):
+            if not path.exists():
+                self.gaps.append(f"{path} is missing")
+            elif (size := path.stat().st_size) != expected:
                 raise InputError(f"{path} is damaged: it has {size:,} bytes, and {MANIFEST} says {expected:,}")
-        except FileNotFoundError:
-            self.gaps.append(f"{path} is missing")
-        except OSError as error:
-            raise unreadable(path, error) from error
 
 
 def _read_stack(fields: Fields) -> Stack:

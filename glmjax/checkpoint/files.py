@@ -13,7 +13,7 @@ import numpy as np
 
 from glmjax.checkpoint.tensors import NUMPY_DTYPES, TensorEntry, Tensors
 from glmjax.errors import InputError
-from glmjax.textfiles import parse_json_object, read_json_object, refuse_lfs_pointer, unreadable
+from glmjax.textfiles import parse_json_object, read_json_object, reading, refuse_lfs_pointer
 
 _INDEX_FILE = "model.safetensors.index.json"
 _NUMBERED_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\.safetensors")
@@ -55,19 +55,14 @@ class TensorFiles(Tensors):
 
     def read(self, name: str) -> np.ndarray:
         """A read-only view of the file. Only the parts that the caller touches are read from the disk."""
-        if name not in self.entries:
-            raise InputError(f"{self.folder} lacks tensor {name}")
-        entry = self.entries[name]
+        entry = self.entry(name)
         return np.ndarray(entry.shape, NUMPY_DTYPES[entry.dtype], self._map(entry.path), entry.start)
 
     def _map(self, path: Path) -> mmap.mmap:
         with self._lock:
             if path not in self._maps:
-                try:
-                    with path.open("rb") as file:
-                        self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                except OSError as error:
-                    raise unreadable(path, error) from error
+                with reading(path), path.open("rb") as file:
+                    self._maps[path] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             return self._maps[path]
 
 
@@ -95,19 +90,16 @@ def _shards(folder: Path) -> dict[Path, set[str]]:
 
 
 def _read_header(path: Path) -> dict[str, TensorEntry]:
-    try:
-        with path.open("rb") as file:
-            file_size = os.fstat(file.fileno()).st_size
-            refuse_lfs_pointer(path, file.peek())
-            header_size = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-            data_start = _LENGTH_BYTES + header_size
-            if header_size > _MAX_HEADER_BYTES:
-                raise InputError(f"{path} is not a safetensors file: it does not start with the length of a header")
-            if file_size < data_start:
-                raise InputError(f"{path} is truncated: it ends inside its header, after {file_size:,} bytes")
-            text = file.read(header_size)
-    except OSError as error:
-        raise unreadable(path, error) from error
+    with reading(path), path.open("rb") as file:
+        file_size = os.fstat(file.fileno()).st_size
+        refuse_lfs_pointer(path, file.peek())
+        header_size = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        data_start = _LENGTH_BYTES + header_size
+        if header_size > _MAX_HEADER_BYTES:
+            raise InputError(f"{path} is not a safetensors file: it does not start with the length of a header")
+        if file_size < data_start:
+            raise InputError(f"{path} is truncated: it ends inside its header, after {file_size:,} bytes")
+        text = file.read(header_size)
     header = parse_json_object(f"the header of {path}", text)
     header.pop("__metadata__", None)
     entries = {name: _entry(path, name, description, data_start) for name, description in header.items()}

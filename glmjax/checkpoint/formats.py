@@ -16,7 +16,7 @@ QUANTIZED_DTYPES = ("F8_E4M3", "U8")
 
 
 def format_of(files: Tensors, config: ModelConfig, fp8: np.dtype, name: str) -> WeightFormat:
-    dtype = _entry(files, name).dtype
+    dtype = files.entry(name).dtype
     if dtype in PLAIN_DTYPES:
         if any(name + suffix in files.entries for suffix in ("_scale", "_scale_inv")):
             raise InputError(f"{name} is {dtype}, but has scales beside it as if it were quantised")
@@ -25,7 +25,7 @@ def format_of(files: Tensors, config: ModelConfig, fp8: np.dtype, name: str) -> 
         raise InputError(f"{name} is NVFP4, which is not supported: {SUPPORTED}")
     if dtype not in QUANTIZED_DTYPES:
         raise InputError(f"{name} is {dtype}, but {SUPPORTED}")
-    scales = _entry(files, name + config.quantization.scale_suffix)
+    scales = files.entry(name + config.quantization.scale_suffix)
     return MXFP4 if dtype == "U8" else _fp8_format(scales, fp8)
 
 
@@ -56,9 +56,3 @@ def to_platform_fp8(values: np.ndarray, spec: TensorSpec) -> None:
 
 def _fp8_format(scales: TensorEntry, fp8: np.dtype) -> WeightFormat:
     return WeightFormat(fp8, PER_CHANNEL if len(scales.shape) == 1 else SCALE_BLOCK)
-
-
-def _entry(files: Tensors, name: str) -> TensorEntry:
-    if name not in files.entries:
-        raise InputError(f"{files.folder} lacks tensor {name}")
-    return files.entries[name]

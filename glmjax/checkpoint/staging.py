@@ -44,7 +44,8 @@ def unfinished(output: Path) -> Iterator[TextIO]:
             mark.flush()
             for path in [*output.glob("*"), *output.glob(f"{WEIGHTS}/*")]:  # TensorStore has synced the rest
                 if path.is_file():
-                    _sync(path)
+                    with path.open("rb") as file:
+                        os.fsync(file)
             (output / UNFINISHED).rename(output / MANIFEST)
         except BaseException:
             _clear(output)
@@ -60,11 +61,3 @@ def _clear(output: Path) -> None:
         shutil.rmtree(folder)
     for name in SMALL_FILES:
         (output / name).unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from glmjax.errors import InputError
+
 NUMPY_DTYPES: dict[str, np.dtype] = {
     "F64": np.dtype(np.float64),
     "F32": np.dtype(np.float32),
@@ -38,6 +40,11 @@ class Tensors:
         self.folder = folder  # with the config and the tokenizer
         self.entries: dict[str, TensorEntry] = {}
         self.gaps: list[str] = []  # what was promised and is not there, in words
+
+    def entry(self, name: str) -> TensorEntry:
+        if name not in self.entries:
+            raise InputError(f"{self.folder} lacks tensor {name}")
+        return self.entries[name]
 
     def fetched(self) -> "Tensors":
         """These tensors on this machine, where they can be copied."""

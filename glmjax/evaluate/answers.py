@@ -12,8 +12,6 @@ from glmjax.evaluate.numbers import as_number, is_unworked, numbers_given, plain
 from glmjax.evaluate.phrases import gives_phrase
 from glmjax.evaluate.statements import Statements, statements_of
 
-__all__ = ["GRADER", "as_number", "grade"]
-
 # Raise the number with any change that can alter a verdict. Stored replies are then graded again.
 GRADER = f"glmjax 3, math-verify {version('math-verify')}"
 _MOST_EXTRA_CHARACTERS = 1000  # by which an answer may be longer than the expected one

@@ -9,8 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 
 from glmjax.errors import InputError, first_line
-from glmjax.evaluate.answers import as_number
 from glmjax.evaluate.items import Item
+from glmjax.evaluate.numbers import as_number
 from glmjax.records import Record, convert_each, read_records, warn_of_unread
 from glmjax.textfiles import read_saved_text
 
@@ -29,24 +29,21 @@ _ROUNDED_BY_EXCEL = re.compile(r"\d\.\d{5}E\+\d\d")
 
 
 def gsm8k(path: Path | None) -> list[Item]:
-    records = read_records(path or _download_gsm8k())
+    return custom(path or _download_gsm8k(), numbers_only=True)
+
+
+def custom(path: Path, *, numbers_only: bool = False) -> list[Item]:
+    records = read_records(path)
     decimal_commas = _may_have_decimal_commas(records)
 
     def problem(record: Record) -> tuple[str, str]:
         question, expected = _text(record, "question"), _expected(record, decimal_commas)
-        if as_number(expected) is None:
+        if numbers_only and as_number(expected) is None:
             raise InputError("a GSM8K answer ends with #### and a number; for others, use `custom`")
-        return question + _INSTRUCTION, expected
+        return question + _INSTRUCTION * numbers_only, expected
 
     warn_of_unread(records, ["question", "answer"])
     return _items(records, problem, "")
-
-
-def custom(path: Path) -> list[Item]:
-    records = read_records(path)
-    decimal_commas = _may_have_decimal_commas(records)
-    warn_of_unread(records, ["question", "answer"])
-    return _items(records, lambda record: (_text(record, "question"), _expected(record, decimal_commas)), "")
 
 
 def texts(path: Path) -> list[Item]:

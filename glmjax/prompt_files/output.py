@@ -15,7 +15,7 @@ from typing import Any, Literal
 from glmjax.errors import InputError
 from glmjax.hosts import Hosts
 from glmjax.runs import FORMAT, AnotherRun, Plan, Run, Sample, StoredRun, item_digest, locked, read_plan, require_same
-from glmjax.textfiles import json_line, read_bytes, read_json_object, replace_text, writing
+from glmjax.textfiles import json_line, read_json_lines, read_json_object, replace_text, writing
 
 IfExists = Literal["resume", "overwrite", "adopt"]
 STOPS_IN_ANSWER = "stops_in_answer"  # marks a result whose reasoning no stop string could end
@@ -70,7 +70,8 @@ class File(StoredRun):
                 return super()._stored(plan, digests)  # the same command still resumes after a kill
             except AnotherRun:
                 return []
-        kept, (lines, torn) = super()._stored(plan, digests), _read_lines(self._path)
+        kept, (numbered, torn) = super()._stored(plan, digests), read_json_lines(self._path)
+        lines = list(numbered.values())
         if not (lines or torn):
             return kept
         if all(map(_is_result, lines)) and _LINE_START.startswith(torn[: len(_LINE_START)]):
@@ -143,19 +144,6 @@ def open_output(path: Path | None, ids: Sequence[Any], if_exists: IfExists, host
 
 def _line(name: Any, result: Sample) -> Sample:
     return {"id": name} | {field: result[field] for field in _RESULT_FIELDS if result.get(field) is not None}
-
-
-def _read_lines(path: Path) -> tuple[list[Any], bytes]:
-    """Each line's value, or None; and what there is of a last line that a kill or a full disk tore."""
-    lines, values = read_bytes(path).split(b"\n"), []
-    for number, line in enumerate(lines, start=1):
-        try:
-            values += [json.loads(line)] if line.strip() else []
-        except (ValueError, RecursionError):
-            if number == len(lines):
-                return values, line
-            values.append(None)
-    return values, b""
 
 
 def _is_result(line: Any) -> bool:
