@@ -4,14 +4,13 @@ import contextlib
 import json
 import logging
 import math
-from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from glmjax.chat import Prompter
-from glmjax.chat.stops import Reasoning, reply_params
+from glmjax.chat.stops import Reasoning
 from glmjax.engine.batching import Request, checked_request, run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.setup import Setup

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from glmjax.chat.stops import split_reasoning
 from glmjax.evaluate import datasets, mathematics
-from glmjax.evaluate.answers import as_number, grade
+from glmjax.evaluate.answers import grade
+from glmjax.evaluate.numbers import as_number
 
 
 @pytest.mark.parametrize(
