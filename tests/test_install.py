@@ -1,9 +1,13 @@
-"""Installs as a user does, without the test extras, and works outside the checkout. It needs a package index."""
+"""What is imported is declared, and an install works outside the checkout. Installing needs a package index."""
 
+import ast
 import json
 import os
+import re
 import shutil
 import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -12,6 +16,36 @@ from tests.processes import run, served
 from tests.server.harness import CHAT, Client, asking
 
 ROOT = Path(__file__).parents[1]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+OURS = {"glmjax", "pallas_kernels", "tests", "benchmarks", "scripts"}
+PACKAGE_OF_MODULE = {"yaml": "pyyaml", "orbax": "orbax_checkpoint"}
+
+
+def declared(requirements):
+    return {re.match(r"[\w-]+", each)[0].lower().replace("-", "_") for each in requirements}
+
+
+def imported(*folders):
+    names = set()
+    for path in (path for folder in folders for path in (ROOT / folder).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and not node.level:
+                names.add(node.module)
+    modules = {name.partition(".")[0] for name in names} - OURS - sys.stdlib_module_names
+    return {PACKAGE_OF_MODULE.get(module, module) for module in modules}
+
+
+def test_the_dependencies_are_what_the_source_imports():
+    assert imported("glmjax", "pallas_kernels") == declared(PROJECT["dependencies"])
+
+
+def test_the_test_extra_is_what_else_the_tests_need():
+    peers = {"torch", "deep_gemm", "quark"}  # for comparisons and for making test data; no test needs them
+    tools = {"mypy", "ruff", "pytest_xdist", "types_pyyaml"}
+    needed = imported("tests", "benchmarks", "scripts") - peers - declared(PROJECT["dependencies"])
+    assert needed | tools == declared(PROJECT["optional-dependencies"]["test"])
 
 
 @pytest.mark.slow
