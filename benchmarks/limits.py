@@ -76,7 +76,7 @@ def workloads(prompter: Prompter, folder: Path) -> dict[str, tuple[int, Callable
 
     def queue(count: int) -> Work:
         def add_and_cancel() -> None:
-            sizes = {"page_size": 64, "slots": 64, "token_budget": 8192, "drafts": 0, "prefix_caching": True}
+            sizes = {"page_size": 64, "max_sequences": 64, "token_budget": 8192, "drafts": 0, "prefix_caching": True}
             ranks = Ranks([Scheduler(PagePool(1024), **sizes) for _ in range(8)])  # type: ignore[arg-type]
             sequences = [Sequence([number] * 256, 512, request=number) for number in range(count)]
             for sequence in sequences:

@@ -30,7 +30,7 @@ def step(model, batch, cache):
 
 
 class Stepper:
-    """Feeds sequences, on shuffled pages and in slots that start full of NaN, through one compiled step."""
+    """Feeds sequences, on shuffled pages and in states that start full of NaN, through one compiled step."""
 
     def __init__(self, model):
         self.model, self.past, each = model, np.zeros(SEQUENCES, np.int32), SEQUENCES // model.ranks

@@ -85,7 +85,7 @@ def test_nan_fails_its_own_request_and_spares_its_neighbour_and_its_successor(tm
     (alone,) = results(clean)
     assert alone[0] == "length"
     assert results([1, 255, 2], clean) == [failed, alone]
-    assert results([255] * 8, [255] * 8) == [failed] * 2  # now every page and slot holds NaN
+    assert results([255] * 8, [255] * 8) == [failed] * 2  # now every page and state holds NaN
     assert results(clean, clean) == [alone] * 2
 
 

@@ -69,7 +69,7 @@ def _describe(setup: Setup) -> dict[str, Any]:
         "kernels": runtime.backend.name,
         "kv_cache_dtype": str(runtime.cache_dtype),
         "max_model_len": sizes.max_model_len,
-        "max_num_seqs": sizes.slots,
+        "max_num_seqs": sizes.max_sequences,
         "max_num_batched_tokens": sizes.token_budget,
         "cache_tokens": sizes.cache_tokens,
     }

@@ -18,7 +18,7 @@ from glmjax import compiling
 from glmjax.bench.inputs import random_batch, with_random_pages
 from glmjax.bench.timing import Profile, copy_bandwidth, kernel_profiles, wall_seconds
 from glmjax.engine.setup import Setup
-from glmjax.engine.sizing import bytes_per_page, bytes_per_slot, scratch_bytes
+from glmjax.engine.sizing import bytes_per_page, bytes_per_state, scratch_bytes
 from glmjax.errors import InputError
 from glmjax.model.batch import Batch, Observer
 from glmjax.model.cache import Cache
@@ -125,11 +125,11 @@ class _Program(NamedTuple):
 class _Bench:
     """Programs that pass one cache, full of random data, from each to the next."""
 
-    def __init__(self, model: Decoder, pages: int, slots: int) -> None:
+    def __init__(self, model: Decoder, pages: int, sequences: int) -> None:
         self._replicated = model.runtime.layout.sharding()
         self._shardings = [shape.sharding for shape in jax.tree.leaves(model)]
         self._new_cache = jax.jit(
-            lambda: with_random_pages(model.new_cache(pages, slots)), out_shardings=model.cache_shardings
+            lambda: with_random_pages(model.new_cache(pages, sequences)), out_shardings=model.cache_shardings
         )
         self._cache = self._new_cache.eval_shape()
 
@@ -165,7 +165,7 @@ def _check_room(setup: Setup, context: int, chunk: int, batch_sizes: Sequence[in
             f"batch sizes must be positive, and --context from 1 to {model.config.max_position_embeddings}"
         )
     most = max(batch_sizes)
-    needed = pages * bytes_per_page(model) + most * bytes_per_slot(model) + scratch_bytes(model, chunk, most)
+    needed = pages * bytes_per_page(model) + most * bytes_per_state(model) + scratch_bytes(model, chunk, most)
     if setup.free_bytes is not None and needed > setup.free_bytes:
         raise InputError(
             f"{most} sequences of {context} tokens need {needed / 1e9:.1f} GB, and the weights leave "
@@ -204,5 +204,5 @@ def _bytes_read(model: Decoder, batch: Batch, experts_touched: float) -> float:
             weights -= on_device(stack.experts) * (routed - experts_touched) / (routed + (stack.shared is None))
     latent, index = (sum(a.size * a.dtype.itemsize for a in jax.tree.leaves(part)) / PAGE_SIZE for part in one_page[:2])
     past = np.asarray(batch.past)
-    states = 2 * len(past) * bytes_per_slot(model)  # read and written
+    states = 2 * len(past) * bytes_per_state(model)  # read and written
     return weights + states + np.minimum(past, config.index_topk).sum() * latent + past.sum() * index

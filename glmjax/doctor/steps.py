@@ -35,11 +35,11 @@ def time_steps(options: dict[str, Any], by_kernel: bool) -> None:
     declared = declare(chosen)
     limit, devices = declared.config.max_position_embeddings, declared.runtime.layout.mesh.size
     context, length = min(_CONTEXT, limit // 8), min(_CONTEXT + _OUTPUT_TOKENS, limit)
-    slots = min(chosen.max_num_seqs or _BATCH, _BATCH)
+    most = min(chosen.max_num_seqs or _BATCH, _BATCH)
     sizes = {
         "max_model_len": length,
-        "max_num_seqs": slots,
-        "num_gpu_blocks_override": slots * (length // PAGE_SIZE + 2),
+        "max_num_seqs": most,
+        "num_gpu_blocks_override": most * (length // PAGE_SIZE + 2),
     }
     engine = random_engine(declared, replace(chosen, **sizes))  # type: ignore[arg-type]
     alone = devices < choose_sharding(chosen).device_count
@@ -50,7 +50,7 @@ def time_steps(options: dict[str, Any], by_kernel: bool) -> None:
     def measure(name: str, run: Callable[[], object], repeats: int) -> None:
         run()  # compiles
         if by_kernel:
-            profile = kernel_profiles({name: lambda: (run(), engine.runner.slots)}, 1)[name]
+            profile = kernel_profiles({name: lambda: (run(), engine.runner.states)}, 1)[name]
             probing.say("\n".join([f"{name}, summed over the devices", *kernel_lines(profile)]))
         else:
             seconds = statistics.median(timeit.repeat(run, number=1, repeat=repeats))
@@ -58,7 +58,7 @@ def time_steps(options: dict[str, Any], by_kernel: bool) -> None:
 
     measure(f"prefill of {context} tokens", lambda: start_decoding(engine, 1, context, max_tokens=1), _TIMED_PROMPTS)
     running: list[Completion] = []
-    for batch in sorted({1, slots}):
+    for batch in sorted({1, most}):
         running += start_decoding(engine, batch - len(running), context)
         measure(f"decode, batch {batch}", engine.step, _TIMED_STEPS)
     if ended := [each.finish_reason for each in running if each.finish_reason]:

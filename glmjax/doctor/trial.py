@@ -27,7 +27,8 @@ def check_kernels(setup: Setup) -> list[Finding]:
         enable_prefix_caching=False,
         max_model_len=min(longest + output, config.max_position_embeddings),
         # The pool stays small, because each side writes to its own copy of it.
-        num_gpu_blocks_override=(longest + sizes.token_budget) // PAGE_SIZE + sizes.slots * (output // PAGE_SIZE + 2),
+        num_gpu_blocks_override=(longest + sizes.token_budget) // PAGE_SIZE
+        + sizes.max_sequences * (output // PAGE_SIZE + 2),
     )
     setup.sizes = choose_sizes(setup.declared, setup.options, setup.free_bytes)
 
@@ -51,8 +52,8 @@ def _run_every_shape(engine: Engine, longest: int) -> None:
             engine.cancel(running.pop())
 
     def prefill(lengths: list[int]) -> None:
-        keep(max(sizes.slots - len(lengths), 0))
-        for length in np.repeat(lengths[: sizes.slots], sizes.ranks).tolist():
+        keep(max(sizes.max_sequences - len(lengths), 0))
+        for length in np.repeat(lengths[: sizes.max_sequences], sizes.ranks).tolist():
             prompt = random.integers(engine.model.runtime.text_vocab_size, size=length).tolist()
             running.extend(engine.submit(prompt, SamplingParams(temperature=1.0, seed=length, ignore_eos=True)))
         while not all(completion.token_ids or completion.finish_reason for completion in running):
@@ -67,7 +68,7 @@ def _run_every_shape(engine: Engine, longest: int) -> None:
             prefill([longest] * (tokens // longest) + [max(tokens % longest, 1)])
             advance(1)
         keep(1)
-        prefill([1 + index % 7 for index in range(sizes.slots - 1)])
+        prefill([1 + index % 7 for index in range(sizes.max_sequences - 1)])
         for shape in [shape for shape in reversed(shapes) if shape.per_sequence]:
             keep(shape.sequences)
             engine.step()

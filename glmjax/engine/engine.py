@@ -77,7 +77,7 @@ class Engine:
             "%s%d cache tokens, max_num_seqs %d, max_model_len %d, max_num_batched_tokens %d, %d drafts, "
             "prefix cache %s",
             f"each of {sizes.ranks} ranks has " if sizes.ranks > 1 else "",
-            *(sizes.pages * PAGE_SIZE, sizes.slots, sizes.max_model_len, sizes.token_budget, sizes.drafts),
+            *(sizes.pages * PAGE_SIZE, sizes.max_sequences, sizes.max_model_len, sizes.token_budget, sizes.drafts),
             f"on, with {sizes.snapshots} state snapshots" if sizes.snapshots else "on" if prefix_caching else "off",
         )
 
@@ -115,7 +115,7 @@ class Engine:
         return choices
 
     def enqueue(self, choices: abc.Sequence[Prepared], request: int = 0) -> list[Completion]:
-        """Slots are shared fairly between the numbers given as `request`."""
+        """Room to run is shared fairly between the numbers given as `request`."""
         for choice in choices:
             choice.sequence.request = request
             self._requests[choice.sequence] = choice
@@ -147,7 +147,7 @@ class Engine:
             if work.first:
                 sequence, request = work.sequence, self._requests[work.sequence]
                 output = request.writer.completion
-                self.runner.open_slot(sequence, request.distinct_prompt_ids, output.token_ids, request.sampler)
+                self.runner.reset_state(sequence, request.distinct_prompt_ids, output.token_ids, request.sampler)
         queued = self.runner.run(step)
         return _Step(step, queued.places, queued.sampled, *self._queue_scores(step, queued))
 
@@ -222,11 +222,11 @@ def _scheduler(sizes: Sizes, prefix_caching: bool) -> Scheduler:
     return Scheduler(
         PagePool(sizes.pages),
         page_size=PAGE_SIZE,
-        slots=sizes.slots,
+        max_sequences=sizes.max_sequences,
         token_budget=sizes.token_budget,
         drafts=sizes.drafts,
         prefix_caching=prefix_caching,
-        snapshots=Snapshots(sizes.snapshot_slots) if sizes.snapshots else None,
+        snapshots=Snapshots(sizes.snapshot_indices) if sizes.snapshots else None,
     )
 
 

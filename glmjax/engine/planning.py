@@ -9,7 +9,7 @@ from glmjax.checkpoint.audit import Findings
 from glmjax.checkpoint.choices import report_choices
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.roofline import Card, StepEstimate, card_named, estimate_step
-from glmjax.engine.sizing import Sizes, bytes_per_page, bytes_per_slot, choose_sizes, scratch_bytes
+from glmjax.engine.sizing import Sizes, bytes_per_page, bytes_per_state, choose_sizes, scratch_bytes
 from glmjax.errors import InputError
 from glmjax.model.decoder import Decoder
 
@@ -51,10 +51,10 @@ def make_plan(options: EngineOptions, gpu: str) -> Plan:
 
     cache, estimates = 0, []
     if sizes:
-        slots = sizes.slots + 1 + sizes.snapshots
-        cache = sizes.pages * bytes_per_page(model) + slots * bytes_per_slot(model, sizes.drafts)
+        states = sizes.max_sequences + 1 + sizes.snapshots
+        cache = sizes.pages * bytes_per_page(model) + states * bytes_per_state(model, sizes.drafts)
         context = min(_ROOFLINE_CONTEXT, sizes.max_model_len)
-        most = min(sizes.slots, sizes.cache_tokens // sizes.ranks // context)
+        most = min(sizes.max_sequences, sizes.cache_tokens // sizes.ranks // context)
         steps = [("prefill", 1), *(("decode", sequences) for sequences in sorted({1, most}))]
         estimates = [estimate_step(model, card, step, sequences, context) for step, sequences in steps]
     return Plan(
@@ -62,7 +62,7 @@ def make_plan(options: EngineOptions, gpu: str) -> Plan:
         devices=layout.mesh.size,
         usable_bytes_per_device=usable,
         weight_bytes_per_device=weights,
-        scratch_bytes_per_device=scratch_bytes(model, wanted.token_budget, wanted.slots * (1 + wanted.drafts)),
+        scratch_bytes_per_device=scratch_bytes(model, wanted.token_budget, wanted.max_sequences * (1 + wanted.drafts)),
         cache_bytes_per_device=cache,
         cache_tokens=sizes.cache_tokens if sizes else 0,
         max_model_len=sizes.max_model_len if sizes else 0,

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 
 from glmjax.checkpoint.tensors import split_name
-from glmjax.engine.sizing import bytes_per_slot
+from glmjax.engine.sizing import bytes_per_state
 from glmjax.errors import InputError
 from glmjax.model.decoder import Decoder
 
@@ -94,7 +94,7 @@ def _attention(
     keys, selected = context / config.index_kpool, min(context, config.index_topk)
     row = config.kv_lora_rank + config.qk_rope_head_dim
     latents = attending * (context if prefill else selected) * row * model.runtime.cache_dtype.itemsize
-    touched = sequences * (latents + owners * keys * config.index_head_dim + 2 * bytes_per_slot(model))
+    touched = sequences * (latents + owners * keys * config.index_head_dim + 2 * bytes_per_state(model))
 
     attended = selected * (1 - selected / (2 * context)) if prefill else selected  # by a query, on average
     scored = keys / (2 * layout.ways("index_queries")) if prefill else keys

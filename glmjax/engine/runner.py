@@ -1,4 +1,4 @@
-"""The host's side of the device: owns the cache and the slots, pads work to a few shapes, and queues it."""
+"""The host's side of the device: owns the cache and the sequences' states, pads work to a few shapes, and queues it."""
 
 import functools
 from collections import Counter
@@ -63,12 +63,12 @@ class Runner:
         self._results: dict[Shape, Results] = {}
         self._host = SingleDeviceSharding(model.runtime.layout.mesh.local_devices[0], memory_kind="pinned_host")
         self._score = jit(with_model(device.score), static_argnums=3)
-        self._open_slot = jit(device.open_slot, donate_argnums=0)
-        self._copy_slot = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
+        self._reset_state = jit(device.reset_state, donate_argnums=0)
+        self._copy_cached_state = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
         self._take_rows = jit(lambda hidden, rows: hidden[rows])
         self._programs: dict[Shape, Any] = {}
         empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
-        self.cache, self.slots = platform.allocate("the cache", empty_state)
+        self.cache, self.states = platform.allocate("the cache", empty_state)
         self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)
 
         # Padding wastes less on a GPU's finer ladder, and a CPU is slow to compile.
@@ -80,21 +80,21 @@ class Runner:
         with ThreadPoolExecutor() as compilers, item_progress("Compiling", len(shapes)) as advance:
             for _ in compilers.map(self.program, shapes):
                 advance(1)
-        nobody = scheduler.Sequence([], 0, slot=self._sizes.slots)
-        self.open_slot(nobody, [], [], Sampler._make([np.zeros(2, np.uint32), *np.ones(len(OPTIONS))]))
+        nobody = scheduler.Sequence([], 0, state_index=self._sizes.max_sequences)
+        self.reset_state(nobody, [], [], Sampler._make([np.zeros(2, np.uint32), *np.ones(len(OPTIONS))]))
         if self._sizes.snapshots:
-            self._copy_state(0, nobody.slot, nobody.slot)
+            self._copy_state(0, nobody.state_index, nobody.state_index)
         for shape in shapes:
             hidden = self._run(shape, []).hidden
             jax.block_until_ready([self.score(hidden, [0], [0], with_top) for with_top in (False, True)])
 
     def program(self, shape: Shape) -> Any:
         if shape not in self._programs:
-            arguments = self._weights, self.cache, self.slots, self._empty_results.eval_shape(shape)
+            arguments = self._weights, self.cache, self.states, self._empty_results.eval_shape(shape)
             self._programs[shape] = self._step.lower(*arguments, self._inputs(shape, [], []), shape).compile()
         return self._programs[shape]
 
-    def open_slot(
+    def reset_state(
         self, sequence: scheduler.Sequence, prompt: Sequence[int], output: Sequence[int], sampler: Sampler
     ) -> None:
         page_row = np.zeros(self._sizes.pages_per_sequence, np.int32)
@@ -103,8 +103,8 @@ class Runner:
         history[np.array(prompt, int)] = IN_PROMPT
         np.add.at(history, np.array(output, int), GENERATED)
         sampler = Sampler(sampler.key, *np.array(sampler[1:], np.float32))
-        slot = self._sizes.slot_row(sequence.rank, sequence.slot)
-        self.slots = self._open_slot(self.slots, np.int32(slot), page_row, history, sampler)
+        row = self._sizes.state_row(sequence.rank, sequence.state_index)
+        self.states = self._reset_state(self.states, np.int32(row), page_row, history, sampler)
 
     def run(self, step: Sequence[Work]) -> Queued:
         """Queues a step. Each rank's tokens are packed in the order given."""
@@ -132,32 +132,35 @@ class Runner:
             places.append(free[rank])
             free[rank] = Place(free[rank].sequence + 1, free[rank].first_row + work.count)
             if work.restore is not None:
-                self._copy_state(rank, work.restore, work.sequence.slot)
+                self._copy_state(rank, work.restore, work.sequence.state_index)
         program, inputs = self.program(shape), self._inputs(shape, step, places)
         results = self._results.pop(shape, None) or self._empty_results(shape)
-        self.cache, self.slots, results = program(self._weights, self.cache, self.slots, results, inputs)
+        self.cache, self.states, results = program(self._weights, self.cache, self.states, results, inputs)
         self._results[shape], sampled = results, jax.device_put(results.sampled.addressable_data(0), self._host)
         for work in step:
             if work.save is not None:
-                self._copy_state(work.sequence.rank, work.sequence.slot, work.save)
+                self._copy_state(work.sequence.rank, work.sequence.state_index, work.save)
         return Queued(sampled, results.hidden, places)
 
     def _copy_state(self, rank: int, source: int, target: int) -> None:
-        slots = np.full((2, self._sizes.ranks), self._sizes.slots, np.int32)  # the other ranks copy their padding slot
-        slots[:, rank] = source, target
-        self.cache = self._copy_slot(self._weights, self.cache, *slots)
+        # The other ranks copy their padding's state.
+        indices = np.full((2, self._sizes.ranks), self._sizes.max_sequences, np.int32)
+        indices[:, rank] = source, target
+        self.cache = self._copy_cached_state(self._weights, self.cache, *indices)
 
     def _inputs(self, shape: Shape, step: Sequence[Work], places: Sequence[Place]) -> Int32[np.ndarray, " inputs"]:
         sizes = self._sizes
         token_ids = np.zeros(sizes.ranks * shape.tokens, np.int32)
         plans = np.zeros((len(device.Plan._fields), sizes.ranks * shape.sequences), np.int32)
-        plans[0] = np.repeat([sizes.slot_row(rank, sizes.slots) for rank in range(sizes.ranks)], shape.sequences)
+        plans[0] = np.repeat(
+            [sizes.state_row(rank, sizes.max_sequences) for rank in range(sizes.ranks)], shape.sequences
+        )
         for work, (index, row) in zip(step, places, strict=True):
             sequence, past, next_token = work.sequence, FROM_DEVICE, FROM_DEVICE
             if work.start is not None:
                 past, end = work.start, work.start + work.count
                 token_ids[row : row + work.count] = sequence.tokens[past:end]
                 next_token = FROM_DEVICE if work.samples else sequence.tokens[end]
-            slot = sizes.slot_row(sequence.rank, sequence.slot)
-            plans[:, index] = slot, work.count, past, next_token, len(sequence.pages) - 1, sequence.pages[-1]
+            state_row = sizes.state_row(sequence.rank, sequence.state_index)
+            plans[:, index] = state_row, work.count, past, next_token, len(sequence.pages) - 1, sequence.pages[-1]
         return np.concatenate([token_ids, plans.ravel()])

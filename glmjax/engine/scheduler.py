@@ -1,4 +1,4 @@
-"""Decides what each step runs: requests share the slots, and prompt chunks run beside the decoding sequences.
+"""Decides what each step runs: requests share the batch, and prompt chunks run beside the decoding sequences.
 
 A step is planned while the one before it still runs. So the scheduler does not know a decoding sequence's last tokens,
 nor how many of its drafts were accepted. The device does, and the scheduler provides pages for the most there can be.
@@ -22,7 +22,7 @@ class Sequence:
     request: int = 0  # sequences with the same number start in the order they came
 
     rank: int = 0
-    slot: int = -1  # its row of that rank's state, while it runs
+    state_index: int = -1  # its row of that rank's state, while it runs
     pages: list[int] = field(default_factory=list)
     prefilled: int = 0
     decoding: bool = False
@@ -43,14 +43,14 @@ class Work:
     start: int | None  # of a prompt chunk; None when decoding
     count: int
     samples: bool
-    first: bool = False  # its slot is new, and must be set up
-    restore: int | None = None  # the snapshot to copy into its slot before the step
-    save: int | None = None  # and the one to copy its slot to afterwards
+    first: bool = False  # its state is new, and must be set up
+    restore: int | None = None  # the snapshot to copy into its state before the step
+    save: int | None = None  # and the one to copy its state to afterwards
 
     @property
     def current(self) -> bool:
         """False once the sequence has ended or been preempted: the step's result for it is then dropped."""
-        return self.sequence.slot >= 0 and self.admission == self.sequence.admissions
+        return self.sequence.state_index >= 0 and self.admission == self.sequence.admissions
 
 
 def overshoot(drafts: int) -> int:
@@ -64,14 +64,14 @@ class Scheduler:
         pool: PagePool,
         *,
         page_size: int,
-        slots: int,
+        max_sequences: int,
         token_budget: int,
         drafts: int,
         prefix_caching: bool,
         snapshots: Snapshots | None = None,
     ) -> None:
         """With `snapshots`, a cached prefix is of use only as far as the last one in it."""
-        assert token_budget >= slots * (1 + drafts), "every running sequence must be able to decode"
+        assert token_budget >= max_sequences * (1 + drafts), "every running sequence must be able to decode"
         assert overshoot(drafts) <= page_size, "a step adds at most one page to a sequence"
         self.pool = pool
         self.waiting = Waiting[Sequence]()
@@ -80,7 +80,7 @@ class Scheduler:
         self._page_size, self._token_budget, self._drafts = page_size, token_budget, drafts
         self._prefix_caching, self._snapshots = prefix_caching, snapshots
         self._being_saved: set[bytes] = set()  # by the step that is being planned
-        self._free_slots = list(reversed(range(slots)))
+        self._free_states = list(reversed(range(max_sequences)))
         self._held_tokens = 0  # of all sequences, running or waiting
 
     def add(self, sequence: Sequence) -> None:
@@ -88,12 +88,12 @@ class Scheduler:
         self._held_tokens += len(sequence.tokens)
 
     def cost_of(self, sequence: Sequence) -> tuple[int, int]:
-        """Of adding it here: how many would then lack a slot, and the tokens to hold, less those found cached."""
+        """Of adding it here: how many could then not run, and the tokens to hold, less those found cached."""
         cached = len(self.pool.find(self.digests(sequence))) * self._page_size
-        return max(len(self.waiting) + 1 - len(self._free_slots), 0), self._held_tokens - cached
+        return max(len(self.waiting) + 1 - len(self._free_states), 0), self._held_tokens - cached
 
     def schedule(self) -> list[Work]:
-        self._share_slots()
+        self._share_batch()
         preemptions = self.preemptions
         self._being_saved.clear()
         step = [work for sequence in list(self.running) if (work := self._decode(sequence))]
@@ -117,7 +117,7 @@ class Scheduler:
     def remove(self, sequence: Sequence, *, spoiled: bool = False) -> None:
         """The pages and snapshots of a `spoiled` sequence leave the prefix cache."""
         self._held_tokens -= len(sequence.tokens)
-        if sequence.slot < 0:
+        if sequence.state_index < 0:
             self.waiting.remove(sequence)
         else:
             self._release(sequence, spoiled=spoiled)
@@ -127,8 +127,8 @@ class Scheduler:
         self.pool.release(sequence.pages, spoiled=spoiled)
         if spoiled and self._snapshots:
             self._snapshots.forget(sequence.digests)
-        self._free_slots.append(sequence.slot)
-        sequence.slot, sequence.pages, sequence.decoding, sequence.in_flight = -1, [], False, 0
+        self._free_states.append(sequence.state_index)
+        sequence.state_index, sequence.pages, sequence.decoding, sequence.in_flight = -1, [], False, 0
 
     def _preempt(self, sequence: Sequence) -> None:
         self._release(sequence)
@@ -138,9 +138,9 @@ class Scheduler:
     def _running_by_request(self) -> Counter[int]:
         return Counter(sequence.request for sequence in self.running)
 
-    def _share_slots(self) -> None:
-        """A request with over half of the slots frees one for a request with none. Smaller ones lose no work."""
-        if self._free_slots or not self.waiting:
+    def _share_batch(self) -> None:
+        """A request with over half of a full batch yields a sequence to one with none. Smaller ones lose no work."""
+        if self._free_states or not self.waiting:
             return
         running = self._running_by_request()
         [(largest, held)] = running.most_common(1)
@@ -161,7 +161,7 @@ class Scheduler:
 
     def _admit(self) -> bool:
         """Starts the next waiting sequence, if its whole prompt has room: one begun in vain would be wasted work."""
-        if not self.waiting or not self._free_slots:
+        if not self.waiting or not self._free_states:
             return False
         sequence = self.waiting.next(self._running_by_request())
         digests = self.digests(sequence)[: (len(sequence.tokens) - 1) // self._page_size]
@@ -176,7 +176,7 @@ class Scheduler:
         pages = self.pool.take(self._pages_for(len(sequence.tokens) + self._drafts) - len(cached), cached)
         if pages is None:
             return False
-        sequence.slot, sequence.pages = self._free_slots.pop(), pages
+        sequence.state_index, sequence.pages = self._free_states.pop(), pages
         sequence.prefilled, sequence.published = len(cached) * self._page_size, len(cached)
         if not sequence.admissions:
             sequence.tokens, sequence.digests = list(sequence.tokens), list(sequence.digests)

@@ -68,7 +68,7 @@ class Setup:
         options = replace(
             self.options,
             max_model_len=self.options.max_model_len or min(1 << (longest - 1).bit_length(), limit),
-            max_num_seqs=self.options.max_num_seqs or min(1 << (choices - 1).bit_length(), self.sizes.slots),
+            max_num_seqs=self.options.max_num_seqs or min(1 << (choices - 1).bit_length(), self.sizes.max_sequences),
         )
         self.sizes = choose_sizes(self.declared, options, self.free_bytes)
         hosts.require_alike("their prompts or sampling options", requests)

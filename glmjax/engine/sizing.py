@@ -37,7 +37,7 @@ class Sizes:
     """The counts are those of each data-parallel rank."""
 
     max_model_len: int
-    slots: int
+    max_sequences: int
     token_budget: int
     drafts: int
     pages: int
@@ -46,7 +46,7 @@ class Sizes:
 
     @property
     def concurrency(self) -> int:
-        return self.ranks * self.slots
+        return self.ranks * self.max_sequences
 
     @property
     def cache_tokens(self) -> int:
@@ -55,16 +55,16 @@ class Sizes:
     def step_shapes(self, growth: int = 2) -> list[Shape]:
         """What steps are padded to."""
         rows = 1 + self.drafts
-        decode = [Shape(n * rows, n, rows) for n in _ladder(1, self.slots, growth)]
-        return decode + [Shape(n, min(n, self.slots), None) for n in _ladder(64, self.token_budget, growth)]
+        decode = [Shape(n * rows, n, rows) for n in _ladder(1, self.max_sequences, growth)]
+        return decode + [Shape(n, min(n, self.max_sequences), None) for n in _ladder(64, self.token_budget, growth)]
 
-    def slot_row(self, rank: int, slot: int) -> int:
-        return rank * (self.slots + 1) + slot
+    def state_row(self, rank: int, state_index: int) -> int:
+        return rank * (self.max_sequences + 1) + state_index
 
     @property
-    def snapshot_slots(self) -> range:
-        """They follow the sequences' slots and the one that padding uses."""
-        return range(self.slots + 1, self.slots + 1 + self.snapshots)
+    def snapshot_indices(self) -> range:
+        """They follow the sequences' state indices and the one that padding uses."""
+        return range(self.max_sequences + 1, self.max_sequences + 1 + self.snapshots)
 
     @property
     def pages_per_sequence(self) -> int:
@@ -78,11 +78,11 @@ def choose_sizes(model: Decoder, options: EngineOptions, free_bytes: int | None)
     token_budget = options.max_num_batched_tokens or max(
         256 if on_cpu else 8192, (options.max_num_seqs or 0) * (1 + drafts)
     )
-    slots = options.max_num_seqs or max(min(16 if on_cpu else 64, token_budget // (1 + drafts)), 1)
-    if token_budget < slots * (1 + drafts):
+    max_sequences = options.max_num_seqs or max(min(16 if on_cpu else 64, token_budget // (1 + drafts)), 1)
+    if token_budget < max_sequences * (1 + drafts):
         raise InputError(
-            f"max_num_batched_tokens is {token_budget}, but {slots} sequences with {drafts} drafts each "
-            f"take {slots * (1 + drafts)} tokens a step"
+            f"max_num_batched_tokens is {token_budget}, but {max_sequences} sequences with {drafts} drafts each "
+            f"take {max_sequences * (1 + drafts)} tokens a step"
         )
     length = options.max_model_len or limit
     if length > limit:
@@ -90,22 +90,26 @@ def choose_sizes(model: Decoder, options: EngineOptions, free_bytes: int | None)
 
     _check_ptpc_windows(model, token_budget)
 
-    page_bytes, slot_bytes, needed = bytes_per_page(model), bytes_per_slot(model, drafts), _pages_for(length, drafts)
+    page_bytes, state_bytes, needed = bytes_per_page(model), bytes_per_state(model, drafts), _pages_for(length, drafts)
     if free_bytes is None:
         if not on_cpu and not options.num_gpu_blocks_override:
             raise InputError(
                 "JAX does not report this device's free memory: unset XLA_PYTHON_CLIENT_ALLOCATOR, "
                 "or size the cache with --num-gpu-blocks-override in the commands that take it"
             )
-        snapshots = _snapshot_count(model, options, _CPU_CACHE_BYTES, slots)
+        snapshots = _snapshot_count(model, options, _CPU_CACHE_BYTES, max_sequences)
         asked = options.num_gpu_blocks_override or needed * bool(options.max_model_len)
         room = max(_CPU_CACHE_BYTES // page_bytes, min(asked, platform.host_bytes() // page_bytes) if on_cpu else asked)
     else:
-        memory = free_bytes - scratch_bytes(model, token_budget, slots * (1 + drafts)) - (slots + 1) * slot_bytes
-        snapshots = _snapshot_count(model, options, memory, slots)
-        room = max(memory - snapshots * slot_bytes, 0) // page_bytes
+        memory = (
+            free_bytes
+            - scratch_bytes(model, token_budget, max_sequences * (1 + drafts))
+            - (max_sequences + 1) * state_bytes
+        )
+        snapshots = _snapshot_count(model, options, memory, max_sequences)
+        room = max(memory - snapshots * state_bytes, 0) // page_bytes
         room = min(room - room % _PAGE_QUANTUM if room > 8 * _PAGE_QUANTUM else room, 2**31 // PAGE_SIZE - 1)
-    pages = options.num_gpu_blocks_override or min(room, _RETAINED * slots * needed)
+    pages = options.num_gpu_blocks_override or min(room, _RETAINED * max_sequences * needed)
     if pages > room:
         raise InputError(f"num_gpu_blocks_override is {pages}, but memory has room for {room} pages")
 
@@ -117,14 +121,14 @@ def choose_sizes(model: Decoder, options: EngineOptions, free_bytes: int | None)
             + "; recurrent states take memory too, by --max-num-seqs and --state-cache-memory-bytes"
             * bool(snapshots)
         )
-    return Sizes(min(length, fitting), slots, token_budget, drafts, pages, snapshots, model.ranks)
+    return Sizes(min(length, fitting), max_sequences, token_budget, drafts, pages, snapshots, model.ranks)
 
 
 def bytes_per_page(model: Decoder) -> int:
-    return _bytes_of(jax.eval_shape(lambda: model.new_cache(1, slots=0))) // model.ranks
+    return _bytes_of(jax.eval_shape(lambda: model.new_cache(1, 0))) // model.ranks
 
 
-def bytes_per_slot(model: Decoder, drafts: int = 0) -> int:
+def bytes_per_state(model: Decoder, drafts: int = 0) -> int:
     """What a sequence holds on each device whatever its length."""
     cache = jax.eval_shape(lambda: model.new_cache(0, 1, drafts))
     all_ranks = _bytes_of(cache.open_pools) + _bytes_of(cache.recurrent) // model.runtime.layout.shards("heads")
@@ -155,15 +159,15 @@ def scratch_bytes(model: Decoder, tokens: int, sampled_rows: int) -> int:
     return math.ceil(1.25 * (tokens * per_token + dense + SCORE_BYTES + sampling)) + reference
 
 
-def _snapshot_count(model: Decoder, options: EngineOptions, memory: int, slots: int) -> int:
+def _snapshot_count(model: Decoder, options: EngineOptions, memory: int, max_sequences: int) -> int:
     budget = options.state_cache_memory_bytes
     if budget and not model.config.kda:
         raise InputError("state_cache_memory_bytes needs a model with KDA layers: this one has no recurrent state")
     if not model.config.kda or not options.enable_prefix_caching:
         return 0
-    each = bytes_per_slot(model, options.drafts)
+    each = bytes_per_state(model, options.drafts)
     if budget is None:  # a power of two, since the count is part of every program
-        return min(1 << (max(int(_SNAPSHOT_SHARE * memory / each), 1).bit_length() - 1), 2 * _RETAINED * slots)
+        return min(1 << (max(int(_SNAPSHOT_SHARE * memory / each), 1).bit_length() - 1), 2 * _RETAINED * max_sequences)
     if budget < each:
         raise InputError(f"state_cache_memory_bytes is {budget}, but one snapshot takes {each} on each device")
     if budget > (limit := platform.host_bytes() if model.runtime.backend.architecture == "cpu" else memory):

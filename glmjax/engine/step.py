@@ -1,6 +1,6 @@
 """The engine's device program: run a batch, sample, check the drafts, and draft again.
 
-Each running sequence has a slot in a state that stays on the device, so a step can be queued before the host has seen
+Each running sequence has a state that stays on the device, so a step can be queued before the host has seen
 what the one before it sampled.
 """
 
@@ -23,20 +23,20 @@ from glmjax.sampling import GENERATED, OPTIONS, Sampler, sample
 FROM_DEVICE = -1
 
 
-class Slots(NamedTuple):
-    """Each rank's slots in turn. A rank's last slot belongs to no sequence. Padding uses it."""
+class SequenceStates(NamedTuple):
+    """Each rank's rows in turn. A rank's last row belongs to no sequence. Padding uses it."""
 
-    page_table: Int32[Array, "slots pages"]
-    lengths: Int32[Array, " slots"]  # tokens in the cache
-    pending: Int32[Array, "slots 1+drafts"]  # the last sampled token, then the drafts that follow it
-    history: Int32[Array, "slots vocab"]
+    page_table: Int32[Array, "states pages"]
+    lengths: Int32[Array, " states"]  # tokens in the cache
+    pending: Int32[Array, "states 1+drafts"]  # the last sampled token, then the drafts that follow it
+    history: Int32[Array, "states vocab"]
     sampler: Sampler
 
     @classmethod
-    def empty(cls, sizes: Sizes, vocab_size: int) -> "Slots":
-        rows = sizes.ranks * (sizes.slots + 1)
+    def empty(cls, sizes: Sizes, vocab_size: int) -> "SequenceStates":
+        rows = sizes.ranks * (sizes.max_sequences + 1)
 
-        def zeros(*shape: int) -> Int32[Array, "slots ..."]:
+        def zeros(*shape: int) -> Int32[Array, "states ..."]:
             return jnp.zeros((rows, *shape), jnp.int32)
 
         sampler = Sampler(zeros(2).astype(jnp.uint32), *(jnp.ones(rows, jnp.float32) for _ in OPTIONS))
@@ -46,7 +46,7 @@ class Slots(NamedTuple):
 class Plan(NamedTuple):
     """What the host says about each sequence of a step. It travels as the rows of one array."""
 
-    slot: Int32[Array, " sequences"]
+    state_row: Int32[Array, " sequences"]
     new_tokens: Int32[Array, " sequences"]
     past: Int32[Array, " sequences"]  # FROM_DEVICE when decoding: then the tokens come from there too
     next_token: Int32[Array, " sequences"]  # after a prompt chunk; FROM_DEVICE if it is to be sampled
@@ -87,54 +87,61 @@ class Scores(NamedTuple):
     top_logprobs: Float[Array, "rows top"]
 
 
-def empty_state(model: Decoder, sizes: Sizes) -> tuple[Cache, Slots]:
-    cache = model.new_cache(sizes.pages, sizes.snapshot_slots.stop, sizes.drafts)
-    return cache, Slots.empty(sizes, model.config.vocab_size)
+def empty_state(model: Decoder, sizes: Sizes) -> tuple[Cache, SequenceStates]:
+    cache = model.new_cache(sizes.pages, sizes.snapshot_indices.stop, sizes.drafts)
+    return cache, SequenceStates.empty(sizes, model.config.vocab_size)
 
 
-def open_slot(
-    state: Slots,
-    slot: Int32[Array, ""],
+def reset_state(
+    states: SequenceStates,
+    state_row: Int32[Array, ""],
     pages: Int32[Array, " pages"],
     history: Int32[Array, " vocab"],
     sampler: Sampler,
-) -> Slots:
-    return state._replace(
-        page_table=state.page_table.at[slot].set(pages),
-        history=state.history.at[slot].set(history),
-        sampler=jax.tree.map(lambda rows, value: rows.at[slot].set(value), state.sampler, sampler),
+) -> SequenceStates:
+    return states._replace(
+        page_table=states.page_table.at[state_row].set(pages),
+        history=states.history.at[state_row].set(history),
+        sampler=jax.tree.map(lambda rows, value: rows.at[state_row].set(value), states.sampler, sampler),
     )
 
 
 def step_in_place(
-    model: Decoder, cache: Cache, state: Slots, _earlier: Results, inputs: Int32[Array, " inputs"], shape: Shape
-) -> tuple[Cache, Slots, Results]:
+    model: Decoder,
+    cache: Cache,
+    states: SequenceStates,
+    _earlier: Results,
+    inputs: Int32[Array, " inputs"],
+    shape: Shape,
+) -> tuple[Cache, SequenceStates, Results]:
     """`step` as the host calls it: one copy each way, and results that take the place of the earlier ones.
 
     XLA rewrites a command buffer when any array in it moves, and borrows the results' memory for the layers' work.
     """
     token_ids, plan_rows = jnp.split(inputs, [model.ranks * shape.tokens])
     plan_rows = plan_rows.reshape(len(Plan._fields), -1)
-    cache, state, sampled, hidden = step(model, cache, state, token_ids, plan_rows, shape.per_sequence)
-    return cache, state, Results(sampled.pack(), hidden)
+    cache, states, sampled, hidden = step(model, cache, states, token_ids, plan_rows, shape.per_sequence)
+    return cache, states, Results(sampled.pack(), hidden)
 
 
 def step(
     model: Decoder,
     cache: Cache,
-    state: Slots,
+    states: SequenceStates,
     token_ids: Int32[Array, " tokens"],
     plan_rows: Int32[Array, "6 sequences"],
     per_sequence: int | None,
-) -> tuple[Cache, Slots, Sampled, Float[Array, "tokens hidden"]]:
-    plan, drafts = Plan(*plan_rows), state.pending.shape[1] - 1
+) -> tuple[Cache, SequenceStates, Sampled, Float[Array, "tokens hidden"]]:
+    plan, drafts = Plan(*plan_rows), states.pending.shape[1] - 1
     decoding, samples = plan.past == FROM_DEVICE, plan.next_token == FROM_DEVICE
-    page_table = state.page_table.at[plan.slot, plan.last_page_index].set(plan.last_page)
-    pending, sampler = state.pending[plan.slot], jax.tree.map(lambda rows: rows[plan.slot], state.sampler)
+    page_table = states.page_table.at[plan.state_row, plan.last_page_index].set(plan.last_page)
+    pending, sampler = states.pending[plan.state_row], jax.tree.map(lambda rows: rows[plan.state_row], states.sampler)
 
-    past = jnp.where(decoding, state.lengths[plan.slot], plan.past)
-    state_slots = plan.slot % (len(page_table) // model.ranks)
-    batch = Batch(token_ids, plan.new_tokens, past, page_table[plan.slot], per_sequence, state_slots, model.ranks)
+    past = jnp.where(decoding, states.lengths[plan.state_row], plan.past)
+    state_indices = plan.state_row % (len(page_table) // model.ranks)
+    batch = Batch(
+        token_ids, plan.new_tokens, past, page_table[plan.state_row], per_sequence, state_indices, model.ranks
+    )
     batch = batch.with_tokens(_place(token_ids, batch.starts, pending, decoding))
     if per_sequence is None:
         batch = batch.with_decoding(decoding, 1 + drafts)
@@ -143,7 +150,9 @@ def step(
     # A decoding sequence is sampled after its last token and after each draft; a prompt chunk, after its last token.
     first_row = jnp.where(decoding, batch.starts, batch.last_rows)
     first_position = past + jnp.where(decoding, 1, plan.new_tokens)
-    tokens, logprobs = _sample(model, hidden, first_row, first_position, pending, sampler, state.history[plan.slot])
+    tokens, logprobs = _sample(
+        model, hidden, first_row, first_position, pending, sampler, states.history[plan.state_row]
+    )
     accepted = jnp.where(decoding, count_accepted(pending[:, 1:], tokens), 0)
     lengths = first_position + accepted
     last_token = jnp.take_along_axis(tokens, accepted[:, None], axis=1)
@@ -161,13 +170,13 @@ def step(
         pending = jnp.concatenate([last_token, drafted], axis=1)
 
     emitted = samples[:, None] & (jnp.arange(1 + drafts) <= accepted[:, None])
-    state = state._replace(
+    states = states._replace(
         page_table=page_table,
-        lengths=state.lengths.at[plan.slot].set(lengths),
-        pending=state.pending.at[plan.slot].set(pending),
-        history=state.history.at[plan.slot[:, None], tokens].add(GENERATED * emitted),
+        lengths=states.lengths.at[plan.state_row].set(lengths),
+        pending=states.pending.at[plan.state_row].set(pending),
+        history=states.history.at[plan.state_row[:, None], tokens].add(GENERATED * emitted),
     )
-    return cache, state, Sampled(tokens, logprobs, accepted + 1), hidden
+    return cache, states, Sampled(tokens, logprobs, accepted + 1), hidden
 
 
 def score(

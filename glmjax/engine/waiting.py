@@ -1,4 +1,4 @@
-"""The sequences that wait for a slot, in a line for each request."""
+"""The sequences that wait to run, in a line for each request."""
 
 import itertools
 from collections import Counter, OrderedDict

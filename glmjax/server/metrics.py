@@ -49,7 +49,11 @@ class _EngineCollector(Collector):
             ("generation_tokens", "Generated tokens.", totals.generated_tokens),
             ("prefix_cache_queries", "Prompt tokens that the prefix cache might have held.", totals.prompt_tokens),
             ("prefix_cache_hits", "Prompt tokens that it held.", totals.cached_prompt_tokens),
-            ("num_preemptions", "Sequences sent back to the queue to free pages or a slot.", scheduler.preemptions),
+            (
+                "num_preemptions",
+                "Sequences sent back to the queue to free pages or room in the batch.",
+                scheduler.preemptions,
+            ),
         ]
         if drafts:
             counters += [

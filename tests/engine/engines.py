@@ -13,7 +13,7 @@ def demo_engine(drafts, model="demo"):
 
 @functools.cache
 def _demo_engine(drafts, model):
-    """Twelve slots, and pages for only a few long sequences."""
+    """Twelve sequences at once, and pages for only a few long sequences."""
     speculation = {"method": "mtp", "num_speculative_tokens": drafts} if drafts else None
     sizes = {"max_model_len": 380, "max_num_seqs": 12, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 16}
     setup = Setup(EngineOptions(model=model, **sizes, speculative_config=speculation, dtype="float32"))

@@ -1,4 +1,4 @@
-"""Flash in the engine, where its state must follow every chunk, reused slot, preemption, prefix hit and draft."""
+"""Flash in the engine, where its state must follow every chunk, reused state index, preemption, prefix hit and draft."""
 
 import functools
 import random
@@ -10,7 +10,7 @@ import pytest
 from glmjax import InputError, SamplingParams
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
-from glmjax.engine.sizing import bytes_per_slot
+from glmjax.engine.sizing import bytes_per_state
 from tests.checkpoints import DATA
 from tests.compiles import no_compilation
 from tests.engine.engines import complete
@@ -94,7 +94,7 @@ def test_the_second_prompt_to_leave_a_prefix_saves_it_for_the_third():
 
 
 def test_snapshots_stay_within_their_budget():
-    each = bytes_per_slot(Setup(EngineOptions(model=DATA / FLASH)).declared)
+    each = bytes_per_state(Setup(EngineOptions(model=DATA / FLASH)).declared)
     assert Setup(EngineOptions(model=DATA / FLASH, state_cache_memory_bytes=4 * each - 1)).sizes.snapshots == 3
     assert Setup(EngineOptions(model=DATA / FLASH, enable_prefix_caching=False)).sizes.snapshots == 0
     with pytest.raises(InputError, match=f"one snapshot takes {each}"):

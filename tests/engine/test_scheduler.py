@@ -22,47 +22,51 @@ class Device:
 
     def __init__(self, drafts, rng, recurrent):
         self.drafts, self.rng = drafts, rng
-        self.states = {} if recurrent else None  # for each slot or snapshot, the tokens that it has taken in
+        self.states = {} if recurrent else None  # for each state index or snapshot, the tokens that it has taken in
         self.rows, self.tables, self.texts = {}, {}, {}
 
     def run(self, step):
         for work in step:
             sequence = work.sequence
             if work.first:
-                self.tables[sequence.slot] = dict(enumerate(sequence.pages))
-                self.texts[sequence.slot] = list(sequence.tokens)
-            self.tables[sequence.slot][len(sequence.pages) - 1] = sequence.pages[-1]
+                self.tables[sequence.state_index] = dict(enumerate(sequence.pages))
+                self.texts[sequence.state_index] = list(sequence.tokens)
+            self.tables[sequence.state_index][len(sequence.pages) - 1] = sequence.pages[-1]
         for work in step:
             if work.restore is not None:
-                self.states[work.sequence.slot] = self.states[work.restore]
+                self.states[work.sequence.state_index] = self.states[work.restore]
         results = [self._write(work) for work in step]
         for work in step:
             if work.save is not None:
-                self.states[work.save] = self.states[work.sequence.slot]
+                self.states[work.save] = self.states[work.sequence.state_index]
         for work, (_, end) in zip(step, results, strict=True):
-            slot = work.sequence.slot
-            assert [self.rows[self._place(slot, at)] for at in range(end)] == [self._row(slot, at) for at in range(end)]
+            state_index = work.sequence.state_index
+            assert [self.rows[self._place(state_index, at)] for at in range(end)] == [
+                self._row(state_index, at) for at in range(end)
+            ]
         return [(work, tokens) for work, (tokens, _) in zip(step, results, strict=True)]
 
     def _write(self, work):
-        slot, text = work.sequence.slot, self.texts[work.sequence.slot]
+        state_index, text = work.sequence.state_index, self.texts[work.sequence.state_index]
         start = len(text) - 1 if work.start is None else work.start
         valid = self.rng.randint(1, work.count) if work.start is None else work.count
         known = len(text)
         for _ in range(valid if work.start is None else work.samples):
             text.append(next_token(text))
         for at in range(start, start + work.count + self.drafts * work.samples):
-            self.rows[self._place(slot, at)] = self._row(slot, at) if at < start + valid else "a rejected draft"
+            self.rows[self._place(state_index, at)] = (
+                self._row(state_index, at) if at < start + valid else "a rejected draft"
+            )
         if self.states is not None:
-            assert not start or self.states[slot] == text[:start]
-            self.states[slot] = text[: start + valid]
+            assert not start or self.states[state_index] == text[:start]
+            self.states[state_index] = text[: start + valid]
         return text[known:], start + valid
 
-    def _place(self, slot, position):
-        return self.tables[slot][position // PAGE], position % PAGE
+    def _place(self, state_index, position):
+        return self.tables[state_index][position // PAGE], position % PAGE
 
-    def _row(self, slot, position):
-        return self.texts[slot][: position + 1 + bool(self.drafts)]
+    def _row(self, state_index, position):
+        return self.texts[state_index][: position + 1 + bool(self.drafts)]
 
 
 def alone(prompt, max_length):
@@ -72,16 +76,16 @@ def alone(prompt, max_length):
     return tokens
 
 
-def make_scheduler(pages, slots=4, budget=64, drafts=0, prefix_caching=True, snapshots=0):
-    sizes = {"page_size": PAGE, "slots": slots, "token_budget": budget, "drafts": drafts}
-    spare = Snapshots(range(slots, slots + snapshots)) if snapshots and prefix_caching else None
+def make_scheduler(pages, max_sequences=4, budget=64, drafts=0, prefix_caching=True, snapshots=0):
+    sizes = {"page_size": PAGE, "max_sequences": max_sequences, "token_budget": budget, "drafts": drafts}
+    spare = Snapshots(range(max_sequences, max_sequences + snapshots)) if snapshots and prefix_caching else None
     return Scheduler(PagePool(pages), **sizes, prefix_caching=prefix_caching, snapshots=spare)
 
 
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(
     seed=st.integers(0, 2**32),
-    slots=st.integers(1, 12),
+    max_sequences=st.integers(1, 12),
     drafts=st.integers(0, 2),
     spare_pages=st.integers(0, 20),
     spare_budget=st.integers(0, 30),
@@ -90,12 +94,12 @@ def make_scheduler(pages, slots=4, budget=64, drafts=0, prefix_caching=True, sna
     requests=st.sampled_from([1, 2, 4, 100]),
 )
 def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(
-    seed, slots, drafts, spare_pages, spare_budget, prefix_caching, snapshots, requests
+    seed, max_sequences, drafts, spare_pages, spare_budget, prefix_caching, snapshots, requests
 ):
     rng, longest = random.Random(seed), 48
     pages = -(-(longest + overshoot(drafts)) // PAGE) + spare_pages
-    budget = slots * (1 + drafts) + spare_budget
-    scheduler = make_scheduler(pages, slots, budget, drafts, prefix_caching, snapshots)
+    budget = max_sequences * (1 + drafts) + spare_budget
+    scheduler = make_scheduler(pages, max_sequences, budget, drafts, prefix_caching, snapshots)
     device = Device(drafts, rng, recurrent=snapshots > 0)
     stems = [rng.choices(range(3), k=32) for _ in range(2)]
     prompts = [rng.choice(stems)[: rng.randint(0, 32)] + rng.choices(range(3), k=rng.randint(1, 4)) for _ in range(20)]
@@ -116,7 +120,7 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(
             expected[cancelled] = expected[cancelled][: len(cancelled.tokens)]
         step = scheduler.schedule()
         assert sum(work.count for work in step) <= budget
-        assert len({work.sequence.slot for work in step}) == len(step)
+        assert len({work.sequence.state_index for work in step}) == len(step)
         finished, in_flight = in_flight, device.run(step)
         for work, tokens in finished:
             if work.current and work.samples:
@@ -153,7 +157,7 @@ def running_after_a_step(scheduler):
 
 
 def test_requests_take_turns_and_each_keeps_its_own_order():
-    scheduler, started = make_scheduler(pages=20, slots=1), []
+    scheduler, started = make_scheduler(pages=20, max_sequences=1), []
     sequences = queue(scheduler, [1, 1, 1, 2, 2, 3])
     while scheduler.waiting:
         [work] = scheduler.schedule()
@@ -162,7 +166,7 @@ def test_requests_take_turns_and_each_keeps_its_own_order():
     assert (started, scheduler.preemptions) == ([0, 3, 5, 1, 4, 2], 0)
 
 
-def test_a_free_slot_goes_to_the_request_that_has_the_fewest():
+def test_room_in_the_batch_goes_to_the_request_that_has_the_fewest():
     scheduler = make_scheduler(pages=20)
     queue(scheduler, [1] * 9 + [2] * 9)
     for _ in range(3):
@@ -170,7 +174,7 @@ def test_a_free_slot_goes_to_the_request_that_has_the_fewest():
         scheduler.remove(scheduler.running[-1])
 
 
-def test_a_request_gives_up_slots_to_newcomers_until_it_has_half():
+def test_a_request_gives_way_to_newcomers_until_it_has_half():
     scheduler = make_scheduler(pages=20)
     queue(scheduler, [1] * 9)
     assert running_after_a_step(scheduler) == running_after_a_step(scheduler) == [1, 1, 1, 1]
@@ -201,7 +205,7 @@ def test_a_sequence_goes_to_the_emptiest_rank_unless_another_has_its_prefix():
 
 
 def test_choices_share_their_prompt_until_they_start_and_leave_no_load_behind():
-    scheduler, prompt = make_scheduler(pages=20, slots=1), [1, 2, 3]
+    scheduler, prompt = make_scheduler(pages=20, max_sequences=1), [1, 2, 3]
     first, second = Sequence(prompt, 9), Sequence(prompt, 9)
     for sequence in (first, second):
         scheduler.add(sequence)

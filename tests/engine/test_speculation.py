@@ -58,7 +58,7 @@ def prefill(model, token_ids, length):
     return hidden, model.draft(batch.with_tokens(token_ids[1:]), hidden, cache)[1]
 
 
-def state_of(cache, pages, slot, length, pool):
+def state_of(cache, pages, state_index, length, pool):
     """All that later tokens can read of a sequence."""
 
     def paged(part, size):
@@ -66,11 +66,11 @@ def state_of(cache, pages, slot, length, pool):
         return [np.asarray(array)[:, slots] for array in jax.tree.leaves(part)]
 
     def last(ring, count):
-        return np.asarray(ring.data)[:, slot][:, :, np.arange(length - count, length) % ring.size]
+        return np.asarray(ring.data)[:, state_index][:, :, np.arange(length - count, length) % ring.size]
 
     parts = paged(cache.latent, 64) + paged(cache.index_keys, 64 // pool)
     if cache.recurrent:
-        parts += [cache.recurrent.matrices[:, slot], last(cache.recurrent.history, 3)]
+        parts += [cache.recurrent.matrices[:, state_index], last(cache.recurrent.history, 3)]
         parts.append(last(cache.open_pools, length % pool))
     return parts
 
@@ -87,20 +87,22 @@ def test_each_acceptance_length_leaves_plain_decodings_state_and_the_references_
 
     # The prompt is queued and has yielded one token. Replace its drafts, and run one step on them.
     drafts = [token_id + (n == accepted) for n, token_id in enumerate(text[len(prompt) + 1 :][:DRAFTS])]
-    runner.slots = runner.slots._replace(pending=runner.slots.pending.at[sequence.slot, 1:].set(np.array(drafts)))
+    runner.states = runner.states._replace(
+        pending=runner.states.pending.at[sequence.state_index, 1:].set(np.array(drafts))
+    )
     engine.step()
-    length = int(runner.slots.lengths[sequence.slot])
+    length = int(runner.states.lengths[sequence.state_index])
     assert length == len(prompt) + 1 + accepted
 
     (hidden, plain), pool = prefill(engine.model, np.array(text), length), engine.model.config.index_kpool
-    actual = state_of(runner.cache, sequence.pages, sequence.slot, length, pool)
+    actual = state_of(runner.cache, sequence.pages, sequence.state_index, length, pool)
     for part, expected in zip(actual, state_of(plain, [0, 1], 0, length, pool), strict=True):
         np.testing.assert_allclose(part, expected, atol=EXACT, rtol=0)
 
     jax.effects_barrier()
     logits = reference.drafts(np.asarray(hidden[:length], float), text[1 : length + 1], DRAFTS)
     np.testing.assert_allclose([seen[length + 1 + n] for n in range(DRAFTS)], logits, atol=EXACT, rtol=0)
-    assert runner.slots.pending[sequence.slot].tolist() == [text[length], *logits.argmax(axis=1)]
+    assert runner.states.pending[sequence.state_index].tolist() == [text[length], *logits.argmax(axis=1)]
 
     while engine.busy:
         engine.step()

@@ -39,7 +39,7 @@ def main(options, every_shape):
     earlier, steady = [], []
     for number in range(_UNTIL_STEADY + _STEADY_STEPS):
         engine.step()
-        jax.block_until_ready(engine.runner.slots)
+        jax.block_until_ready(engine.runner.states)
         (earlier if number < _UNTIL_STEADY else steady).append(log.new_calls())
     calls = [call for step in earlier + steady for call in step]
     programs = "".join(program.as_text() for program in engine.runner._programs.values())
