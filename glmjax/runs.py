@@ -19,7 +19,7 @@ from glmjax.textfiles import json_line, read_json_lines, read_json_object, repla
 
 _log = logging.getLogger(__name__)
 FORMAT = 1
-_PLAN, _SAMPLES, _SUMMARY, _LOCK = "run.json", "samples.jsonl", "summary.json", ".lock"
+_SPEC, _SAMPLES, _SUMMARY, _LOCK = "run.json", "samples.jsonl", "summary.json", ".lock"
 _EVERY_SAMPLE = {"index", "id", "item_digest", "finish_reason", "error"}
 _GRADED = {"expected", "answer", "correct", "content"}
 _UNGRADED = {"perplexity": {"log_likelihood", "prompt_tokens"}, "generate": {"text", "token_ids"}}
@@ -33,14 +33,14 @@ class AnotherRun(InputError):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunSpec:
     task: str
     examples: int
     settings: dict[str, Any]  # under their flags' names
     grader: str | None = None  # no setting: under another, the stored replies are graded again
 
-    def differences(self, other: "Plan") -> Iterator[tuple[str, str, str]]:
-        """Each flag that differs, with its value here and in the other plan."""
+    def differences(self, other: "RunSpec") -> Iterator[tuple[str, str, str]]:
+        """Each flag that differs, with its value here and in the other spec."""
         for name in self.settings | other.settings:
             if (values := (self.settings.get(name), other.settings.get(name)))[0] != values[1]:
                 mine, theirs = ("unset" if value is None else str(value) for value in values)
@@ -52,21 +52,21 @@ def item_digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
 
 
-def read_run(folder: Path) -> tuple[Plan, dict[int, Sample]]:
-    """A run's plan, and its samples by index."""
-    if not (folder / _PLAN).is_file():
-        raise InputError(f"{folder} is not a run of `glmjax eval`: it has no {_PLAN}")
-    plan = read_plan(folder / _PLAN, read_json_object(folder / _PLAN))
-    return plan, {sample["index"]: sample for sample in _read_samples(folder / _SAMPLES, plan)}
+def read_run(folder: Path) -> tuple[RunSpec, dict[int, Sample]]:
+    """A run's spec, and its samples by index."""
+    if not (folder / _SPEC).is_file():
+        raise InputError(f"{folder} is not a run of `glmjax eval`: it has no {_SPEC}")
+    spec = read_spec(folder / _SPEC, read_json_object(folder / _SPEC))
+    return spec, {sample["index"]: sample for sample in _read_samples(folder / _SAMPLES, spec)}
 
 
-def read_plan(path: Path, content: dict[str, Any]) -> Plan:
+def read_spec(path: Path, content: dict[str, Any]) -> RunSpec:
     if content.get("format") != FORMAT:
         raise InputError(f"{path} has format {content.get('format')}, and this glmjax reads format {FORMAT}")
     for name, kind in {"task": str, "examples": int, "settings": dict}.items():
         if not isinstance(content.get(name), kind):
             raise InputError(f"{path} is damaged: its {name} is missing or has the wrong type")
-    return Plan(**{name: content[name] for name in Plan.__dataclass_fields__ if name in content})
+    return RunSpec(**{name: content[name] for name in RunSpec.__dataclass_fields__ if name in content})
 
 
 def report_nothing_to_do(done: int, examples: int) -> None:
@@ -74,11 +74,11 @@ def report_nothing_to_do(done: int, examples: int) -> None:
     _log.info("no model was asked: %d of %d results are from an earlier run%s", done, examples, rest)
 
 
-def _read_samples(path: Path, plan: Plan) -> Iterator[Sample]:
+def _read_samples(path: Path, spec: RunSpec) -> Iterator[Sample]:
     lines = read_json_lines(path)[0] if path.exists() else {}
-    needed = _EVERY_SAMPLE | _UNGRADED.get(plan.task, _GRADED)
+    needed = _EVERY_SAMPLE | _UNGRADED.get(spec.task, _GRADED)
     for number, sample in lines.items():
-        if not (isinstance(sample, dict) and needed <= sample.keys() and sample["index"] in range(plan.examples)):
+        if not (isinstance(sample, dict) and needed <= sample.keys() and sample["index"] in range(spec.examples)):
             raise InputError(f"{path}, line {number} is damaged: delete it, and resuming runs its item again")
         yield sample
 
@@ -89,16 +89,16 @@ class Run:
     def __init__(self, hosts: Hosts) -> None:
         self._hosts = hosts
 
-    def finished(self, plan: Plan, digests: Sequence[str]) -> dict[int, Sample]:
-        """The samples that an earlier run of this plan left without an error."""
-        samples = self._stored(plan, digests)
+    def finished(self, spec: RunSpec, digests: Sequence[str]) -> dict[int, Sample]:
+        """The samples that an earlier run of this spec left without an error."""
+        samples = self._stored(spec, digests)
         if self._hosts.nnodes > 1:
             samples = from_each(samples)[0]
         if samples:
-            _log.info("resuming: %d of %d items are done", len(samples), plan.examples)
+            _log.info("resuming: %d of %d items are done", len(samples), spec.examples)
         return {sample["index"]: sample for sample in samples}
 
-    def begin(self, plan: Plan, finished: dict[int, Sample]) -> None:
+    def begin(self, spec: RunSpec, finished: dict[int, Sample]) -> None:
         """Leaves only the finished samples, so that each item ends up with exactly one line."""
 
     def append(self, sample: Sample) -> None:
@@ -107,7 +107,7 @@ class Run:
     def finish(self, summary: dict[str, Any]) -> None:
         """Marks the run as complete."""
 
-    def _stored(self, plan: Plan, digests: Sequence[str]) -> list[Sample]:
+    def _stored(self, spec: RunSpec, digests: Sequence[str]) -> list[Sample]:
         return []
 
 
@@ -120,21 +120,21 @@ class StoredRun(Run):
 
     @property
     def is_begun(self) -> bool:
-        return (self.folder / _PLAN).exists()
+        return (self.folder / _SPEC).exists()
 
     @property
     def is_empty(self) -> bool:
         return not (self.is_begun or (self.folder / _SAMPLES).exists())
 
-    def begin(self, plan: Plan, finished: dict[int, Sample]) -> None:
+    def begin(self, spec: RunSpec, finished: dict[int, Sample]) -> None:
         with writing(self.folder):
             (self.folder / _SUMMARY).unlink(missing_ok=True)
-            if not finished:  # the plan may be a new one, and a kill must not leave it with the old one's errors
+            if not finished:  # the spec may be a new one, and a kill must not leave it with the old one's errors
                 (self.folder / _SAMPLES).unlink(missing_ok=True)
-        if finished and self.is_begun:  # first, since the plan may have lost items that failed
+        if finished and self.is_begun:  # first, since the spec may have lost items that failed
             self._keep_only(sample for sample in read_run(self.folder)[1].values() if not sample["error"])
-        replace_text(self.folder / _PLAN, json_line({"format": FORMAT, **asdict(plan)}, indent=2))
-        if finished:  # last, since they may be new to this directory, and must not lie under another plan
+        replace_text(self.folder / _SPEC, json_line({"format": FORMAT, **asdict(spec)}, indent=2))
+        if finished:  # last, since they may be new to this directory, and must not lie under another spec
             self._keep_only(finished.values())
 
     def append(self, sample: Sample) -> None:
@@ -147,7 +147,7 @@ class StoredRun(Run):
     def discard(self) -> None:
         """Removes the directory, once its results are safe elsewhere."""
         with writing(self.folder):
-            for name in (_SAMPLES, _PLAN, _LOCK):
+            for name in (_SAMPLES, _SPEC, _LOCK):
                 (self.folder / name).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # it holds something else too
             self.folder.rmdir()
@@ -163,14 +163,14 @@ class StoredRun(Run):
                 os.fsync(file.fileno())
                 self._last_sync = time.monotonic()
 
-    def _stored(self, plan: Plan, digests: Sequence[str]) -> list[Sample]:
+    def _stored(self, spec: RunSpec, digests: Sequence[str]) -> list[Sample]:
         if not self.is_begun:
             if taken := [name for name in (_SAMPLES, _SUMMARY) if (self.folder / name).exists()]:
-                raise InputError(f"{self.folder} has a {taken[0]} but no {_PLAN}: choose another --output")
+                raise InputError(f"{self.folder} has a {taken[0]} but no {_SPEC}: choose another --output")
             return []
         earlier, samples = read_run(self.folder)
         finished = [sample for sample in samples.values() if not sample["error"]]
-        require_same(self.folder, earlier, finished, plan, digests, self._ADVICE)
+        require_same(self.folder, earlier, finished, spec, digests, self._ADVICE)
         return finished
 
 
@@ -202,16 +202,16 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def require_same(
-    place: Path, earlier: Plan, finished: list[Sample], plan: Plan, digests: Sequence[str], advice: str
+    place: Path, earlier: RunSpec, finished: list[Sample], spec: RunSpec, digests: Sequence[str], advice: str
 ) -> None:
-    if finished and (conflict := _conflict(earlier, finished, plan, digests)):
+    if finished and (conflict := _conflict(earlier, finished, spec, digests)):
         raise AnotherRun(f"{place} holds another run: {conflict}. {advice}")
 
 
-def _conflict(earlier: Plan, finished: list[Sample], plan: Plan, digests: Sequence[str]) -> str:
-    if earlier.task != plan.task:
+def _conflict(earlier: RunSpec, finished: list[Sample], spec: RunSpec, digests: Sequence[str]) -> str:
+    if earlier.task != spec.task:
         return f"its task is {earlier.task}"
-    if flags := [f"{flag} was {was} and is now {now}" for flag, was, now in earlier.differences(plan)]:
+    if flags := [f"{flag} was {was} and is now {now}" for flag, was, now in earlier.differences(spec)]:
         return "; ".join(flags)
     for sample in finished:
         if sample["index"] >= len(digests) or digests[sample["index"]] != sample["item_digest"]:

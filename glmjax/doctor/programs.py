@@ -9,7 +9,7 @@ import numpy as np
 from glmjax.checkpoint import loading
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.sizing import AMPLE_BYTES, Shape, Sizes, choose_sizes
-from glmjax.engine.step import Plan, empty_state, step
+from glmjax.engine.step import SequenceInputs, empty_state, step
 from glmjax.model.decoder import Decoder
 from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.launcher.spec import Launch
@@ -24,7 +24,7 @@ def declare_for(options: EngineOptions, architecture: str) -> tuple[Decoder, Siz
 
 def traced_step(model: Decoder, sizes: Sizes, shape: Shape) -> Any:
     state = jax.eval_shape(lambda: empty_state(model, sizes))
-    inputs = np.zeros(shape.tokens, np.int32), np.zeros((len(Plan._fields), shape.sequences), np.int32)
+    inputs = np.zeros(shape.tokens, np.int32), np.zeros((len(SequenceInputs._fields), shape.sequences), np.int32)
     return jax.jit(step, static_argnums=5, donate_argnums=(1, 2)).trace(model, *state, *inputs, shape.per_sequence)
 
 

@@ -151,8 +151,8 @@ class Runner:
     def _inputs(self, shape: Shape, step: Sequence[Work], places: Sequence[Place]) -> Int32[np.ndarray, " inputs"]:
         sizes = self._sizes
         token_ids = np.zeros(sizes.ranks * shape.tokens, np.int32)
-        plans = np.zeros((len(device.Plan._fields), sizes.ranks * shape.sequences), np.int32)
-        plans[0] = np.repeat(
+        input_rows = np.zeros((len(device.SequenceInputs._fields), sizes.ranks * shape.sequences), np.int32)
+        input_rows[0] = np.repeat(
             [sizes.state_row(rank, sizes.max_sequences) for rank in range(sizes.ranks)], shape.sequences
         )
         for work, (index, row) in zip(step, places, strict=True):
@@ -162,5 +162,5 @@ class Runner:
                 token_ids[row : row + work.count] = sequence.tokens[past:end]
                 next_token = FROM_DEVICE if work.samples else sequence.tokens[end]
             state_row = sizes.state_row(sequence.rank, sequence.state_index)
-            plans[:, index] = state_row, work.count, past, next_token, len(sequence.pages) - 1, sequence.pages[-1]
-        return np.concatenate([token_ids, plans.ravel()])
+            input_rows[:, index] = state_row, work.count, past, next_token, len(sequence.pages) - 1, sequence.pages[-1]
+        return np.concatenate([token_ids, input_rows.ravel()])

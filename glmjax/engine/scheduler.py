@@ -1,6 +1,6 @@
 """Decides what each step runs: requests share the batch, and prompt chunks run beside the decoding sequences.
 
-A step is planned while the one before it still runs. So the scheduler does not know a decoding sequence's last tokens,
+A step is scheduled while the one before it still runs. So the scheduler does not know a decoding sequence's last tokens,
 nor how many of its drafts were accepted. The device does, and the scheduler provides pages for the most there can be.
 """
 
@@ -79,7 +79,7 @@ class Scheduler:
         self.preemptions = 0
         self._page_size, self._token_budget, self._drafts = page_size, token_budget, drafts
         self._prefix_caching, self._snapshots = prefix_caching, snapshots
-        self._being_saved: set[bytes] = set()  # by the step that is being planned
+        self._being_saved: set[bytes] = set()  # by the step that is being scheduled
         self._free_states = list(reversed(range(max_sequences)))
         self._held_tokens = 0  # of all sequences, running or waiting
 

@@ -43,7 +43,7 @@ class SequenceStates(NamedTuple):
         return cls(zeros(sizes.pages_per_sequence), zeros(), zeros(1 + sizes.drafts), zeros(vocab_size), sampler)
 
 
-class Plan(NamedTuple):
+class SequenceInputs(NamedTuple):
     """What the host says about each sequence of a step. It travels as the rows of one array."""
 
     state_row: Int32[Array, " sequences"]
@@ -118,9 +118,9 @@ def step_in_place(
 
     XLA rewrites a command buffer when any array in it moves, and borrows the results' memory for the layers' work.
     """
-    token_ids, plan_rows = jnp.split(inputs, [model.ranks * shape.tokens])
-    plan_rows = plan_rows.reshape(len(Plan._fields), -1)
-    cache, states, sampled, hidden = step(model, cache, states, token_ids, plan_rows, shape.per_sequence)
+    token_ids, input_rows = jnp.split(inputs, [model.ranks * shape.tokens])
+    input_rows = input_rows.reshape(len(SequenceInputs._fields), -1)
+    cache, states, sampled, hidden = step(model, cache, states, token_ids, input_rows, shape.per_sequence)
     return cache, states, Results(sampled.pack(), hidden)
 
 
@@ -129,18 +129,18 @@ def step(
     cache: Cache,
     states: SequenceStates,
     token_ids: Int32[Array, " tokens"],
-    plan_rows: Int32[Array, "6 sequences"],
+    input_rows: Int32[Array, "6 sequences"],
     per_sequence: int | None,
 ) -> tuple[Cache, SequenceStates, Sampled, Float[Array, "tokens hidden"]]:
-    plan, drafts = Plan(*plan_rows), states.pending.shape[1] - 1
-    decoding, samples = plan.past == FROM_DEVICE, plan.next_token == FROM_DEVICE
-    page_table = states.page_table.at[plan.state_row, plan.last_page_index].set(plan.last_page)
-    pending, sampler = states.pending[plan.state_row], jax.tree.map(lambda rows: rows[plan.state_row], states.sampler)
+    given, drafts = SequenceInputs(*input_rows), states.pending.shape[1] - 1
+    decoding, samples = given.past == FROM_DEVICE, given.next_token == FROM_DEVICE
+    page_table = states.page_table.at[given.state_row, given.last_page_index].set(given.last_page)
+    pending, sampler = states.pending[given.state_row], jax.tree.map(lambda rows: rows[given.state_row], states.sampler)
 
-    past = jnp.where(decoding, states.lengths[plan.state_row], plan.past)
-    state_indices = plan.state_row % (len(page_table) // model.ranks)
+    past = jnp.where(decoding, states.lengths[given.state_row], given.past)
+    state_indices = given.state_row % (len(page_table) // model.ranks)
     batch = Batch(
-        token_ids, plan.new_tokens, past, page_table[plan.state_row], per_sequence, state_indices, model.ranks
+        token_ids, given.new_tokens, past, page_table[given.state_row], per_sequence, state_indices, model.ranks
     )
     batch = batch.with_tokens(_place(token_ids, batch.starts, pending, decoding))
     if per_sequence is None:
@@ -149,9 +149,9 @@ def step(
 
     # A decoding sequence is sampled after its last token and after each draft; a prompt chunk, after its last token.
     first_row = jnp.where(decoding, batch.starts, batch.last_rows)
-    first_position = past + jnp.where(decoding, 1, plan.new_tokens)
+    first_position = past + jnp.where(decoding, 1, given.new_tokens)
     tokens, logprobs = _sample(
-        model, hidden, first_row, first_position, pending, sampler, states.history[plan.state_row]
+        model, hidden, first_row, first_position, pending, sampler, states.history[given.state_row]
     )
     accepted = jnp.where(decoding, count_accepted(pending[:, 1:], tokens), 0)
     lengths = first_position + accepted
@@ -162,8 +162,8 @@ def step(
         cache = model.keep(batch, lengths - past, cache)
         following = jnp.roll(batch.token_ids, -1)
         following = _place(following, batch.starts, tokens, decoding)
-        after_chunk = jnp.where(samples, tokens[:, 0], plan.next_token)[:, None]
-        following = _place(following, batch.last_rows, after_chunk, ~decoding & (plan.new_tokens > 0))
+        after_chunk = jnp.where(samples, tokens[:, 0], given.next_token)[:, None]
+        following = _place(following, batch.last_rows, after_chunk, ~decoding & (given.new_tokens > 0))
         drafted, cache = draft_tokens(
             model, batch.with_tokens(following), hidden, cache, first_row + accepted, lengths, sampler, drafts
         )
@@ -172,9 +172,9 @@ def step(
     emitted = samples[:, None] & (jnp.arange(1 + drafts) <= accepted[:, None])
     states = states._replace(
         page_table=page_table,
-        lengths=states.lengths.at[plan.state_row].set(lengths),
-        pending=states.pending.at[plan.state_row].set(pending),
-        history=states.history.at[plan.state_row[:, None], tokens].add(GENERATED * emitted),
+        lengths=states.lengths.at[given.state_row].set(lengths),
+        pending=states.pending.at[given.state_row].set(pending),
+        history=states.history.at[given.state_row[:, None], tokens].add(GENERATED * emitted),
     )
     return cache, states, Sampled(tokens, logprobs, accepted + 1), hidden
 

@@ -7,7 +7,7 @@ from typing import Any
 from glmjax.errors import InputError
 from glmjax.evaluate.grading import regraded
 from glmjax.evaluate.scores import mcnemar, paired_t, summarize
-from glmjax.runs import Plan, Sample, read_run
+from glmjax.runs import RunSpec, Sample, read_run
 
 _SIGNIFICANCE = 0.05
 _LARGEST_CHANGES = 10
@@ -26,8 +26,8 @@ def figures(summary: dict[str, Any]) -> dict[str, str]:
 
 
 def comparison(folder_a: Path, folder_b: Path) -> Iterator[str]:
-    (plan_a, a, notice_a), (plan_b, b, notice_b) = _finished_run(folder_a), _finished_run(folder_b)
-    for what, value_a, value_b in (("task", plan_a.task, plan_b.task), ("item count", len(a), len(b))):
+    (spec_a, a, notice_a), (spec_b, b, notice_b) = _finished_run(folder_a), _finished_run(folder_b)
+    for what, value_a, value_b in (("task", spec_a.task, spec_b.task), ("item count", len(a), len(b))):
         if value_a != value_b:
             raise InputError(f"the runs are not comparable: the {what} is {value_a} in one and {value_b} in the other")
     if not (pairs := [pair for pair in zip(a, b, strict=True) if not (pair[0]["error"] or pair[1]["error"])]):
@@ -37,21 +37,21 @@ def comparison(folder_a: Path, folder_b: Path) -> Iterator[str]:
 
     yield from (f"A: {folder_a}", f"B: {folder_b}")
     yield from (f"In {name}, {notice}." for name, notice in (("A", notice_a), ("B", notice_b)) if notice)
-    yield from (f"{flag}: {in_a} in A, {in_b} in B" for flag, in_a, in_b in plan_a.differences(plan_b))
-    figures_a, figures_b = (figures(summarize(plan_a.task, samples)) for samples in (a, b))
+    yield from (f"{flag}: {in_a} in A, {in_b} in B" for flag, in_a, in_b in spec_a.differences(spec_b))
+    figures_a, figures_b = (figures(summarize(spec_a.task, samples)) for samples in (a, b))
     yield f"\n{'':16}{'A':>24}{'B':>24}"
     yield from (f"{name:16}{figures_a[name]:>24}{figures_b[name]:>24}" for name in figures_a)
     yield ""
     if failed := len(a) - len(pairs):
         yield f"Left out of the test, having failed in either run: {failed}."
-    yield from _likelihood_changes(pairs) if plan_a.task == "perplexity" else _flips(pairs)
+    yield from _likelihood_changes(pairs) if spec_a.task == "perplexity" else _flips(pairs)
 
 
-def _finished_run(folder: Path) -> tuple[Plan, list[Sample], str | None]:
-    plan, samples = read_run(folder)
-    if len(samples) < max(plan.examples, 1):
-        raise InputError(f"{folder} has {len(samples)} of its {plan.examples} items: resume it first")
-    return plan, *regraded(samples[index] for index in range(plan.examples))
+def _finished_run(folder: Path) -> tuple[RunSpec, list[Sample], str | None]:
+    spec, samples = read_run(folder)
+    if len(samples) < max(spec.examples, 1):
+        raise InputError(f"{folder} has {len(samples)} of its {spec.examples} items: resume it first")
+    return spec, *regraded(samples[index] for index in range(spec.examples))
 
 
 def _flips(pairs: Pairs) -> Iterator[str]:

@@ -11,7 +11,7 @@ from glmjax.evaluate.items import Item, Reply, Responder
 from glmjax.evaluate.scores import summarize
 from glmjax.evaluate.tasks import Task
 from glmjax.progress import item_progress
-from glmjax.runs import Plan, Run, Sample, item_digest, report_nothing_to_do
+from glmjax.runs import Run, RunSpec, Sample, item_digest, report_nothing_to_do
 
 _log = logging.getLogger(__name__)
 _KEPT_CHARACTERS = 4000  # of a question; a lookup list can take megabytes
@@ -22,9 +22,9 @@ def run_task(task: Task, responder: Responder, sampling: dict[str, Any], run: Ru
     items = task.items(responder)
     settings = {"limit": task.limit, "context": task.context, **responder.settings, **sampling}
     grader = None if task.name == "perplexity" else GRADER
-    plan = Plan(task=task.name, examples=len(items), settings=settings, grader=grader)
+    spec = RunSpec(task=task.name, examples=len(items), settings=settings, grader=grader)
     digests = [item_digest(item.prompt, item.expected) for item in items]
-    finished, notice = regraded(run.finished(plan, digests).values())
+    finished, notice = regraded(run.finished(spec, digests).values())
     if notice:
         _log.warning("%s", notice)
     samples = {sample["index"]: sample for sample in finished}
@@ -34,7 +34,7 @@ def run_task(task: Task, responder: Responder, sampling: dict[str, Any], run: Ru
     if len(refused) == len(items):
         hint = "; --context cuts texts into windows" if task.name == "perplexity" and not task.context else ""
         raise InputError(f"no item can run. Item {items[0].id}: {refused[0]}{hint}")
-    run.begin(plan, samples)
+    run.begin(spec, samples)
 
     def record(index: int, reply: Reply) -> None:
         samples[index] = _sample(index, items[index], digests[index], reply)

@@ -20,7 +20,7 @@ from glmjax.params import ReplyParams, SamplingParams
 from glmjax.progress import item_progress
 from glmjax.prompt_files.output import STOPS_IN_ANSWER, IfExists, open_output
 from glmjax.records import Record, convert_each, warn_of_unread, with_lower_case_names
-from glmjax.runs import Plan, Sample, item_digest, report_nothing_to_do
+from glmjax.runs import RunSpec, Sample, item_digest, report_nothing_to_do
 
 _log = logging.getLogger(__name__)
 _PROMPT_FIELDS = ("messages", "prompt", "prompt_token_ids")
@@ -44,10 +44,10 @@ def generate_records(
     ids = [record.id_or(index) for index, record in enumerate(records)]
     digests = [item_digest(None if isinstance(each, InputError) else list(each.token_ids)) for each in requests]
     settings = setup.reply_settings | asdict(params) | {"reasoning_effort": reasoning_effort}
-    plan = Plan(task="generate", examples=len(records), settings=json.loads(json.dumps(settings)))
+    spec = RunSpec(task="generate", examples=len(records), settings=json.loads(json.dumps(settings)))
     with open_output(path, ids, if_exists, hosts) as output:
-        ready = _without_cut_reasoning(output.finished(plan, digests), requests)
-        output.begin(plan, ready)
+        ready = _without_cut_reasoning(output.finished(spec, digests), requests)
+        output.begin(spec, ready)
         missing = {index: request for index, request in enumerate(requests) if index not in ready}
         pending = {index: request for index, request in missing.items() if isinstance(request, Request)}
         ended: Iterator[tuple[int, list[Completion]]] = iter(())

@@ -14,7 +14,18 @@ from typing import Any, Literal
 
 from glmjax.errors import InputError
 from glmjax.hosts import Hosts
-from glmjax.runs import FORMAT, AnotherRun, Plan, Run, Sample, StoredRun, item_digest, locked, read_plan, require_same
+from glmjax.runs import (
+    FORMAT,
+    AnotherRun,
+    Run,
+    RunSpec,
+    Sample,
+    StoredRun,
+    item_digest,
+    locked,
+    read_spec,
+    require_same,
+)
 from glmjax.textfiles import json_line, read_json_lines, read_json_object, replace_text, writing
 
 IfExists = Literal["resume", "overwrite", "adopt"]
@@ -49,9 +60,9 @@ class File(StoredRun):
         self._path, self._ids, self._if_exists = path, ids, if_exists
         self._receipt = path.with_name(f".{path.name}.receipt")
 
-    def begin(self, plan: Plan, finished: dict[int, Sample]) -> None:
-        super().begin(plan, finished)
-        self._plan = plan
+    def begin(self, spec: RunSpec, finished: dict[int, Sample]) -> None:
+        super().begin(spec, finished)
+        self._spec = spec
 
     def write(self, results: Iterable[Sample]) -> None:
         """Takes a result for each record, in order, and completes the run."""
@@ -61,26 +72,26 @@ class File(StoredRun):
                 file.write(text := json_line(_line(name, result)))
                 entries.append([item_digest(json.loads(text)), result.get("item_digest")])
             os.fsync(file.fileno())
-        replace_text(self._receipt, json_line({"format": FORMAT, **asdict(self._plan), "lines": entries}))
+        replace_text(self._receipt, json_line({"format": FORMAT, **asdict(self._spec), "lines": entries}))
         self.discard()
 
-    def _stored(self, plan: Plan, digests: Sequence[str]) -> list[Sample]:
+    def _stored(self, spec: RunSpec, digests: Sequence[str]) -> list[Sample]:
         if self._if_exists == "overwrite":
             try:
-                return super()._stored(plan, digests)  # the same command still resumes after a kill
+                return super()._stored(spec, digests)  # the same command still resumes after a kill
             except AnotherRun:
                 return []
-        kept, (numbered, torn) = super()._stored(plan, digests), read_json_lines(self._path)
+        kept, (numbered, torn) = super()._stored(spec, digests), read_json_lines(self._path)
         lines = list(numbered.values())
         if not (lines or torn):
             return kept
         if all(map(_is_result, lines)) and _LINE_START.startswith(torn[: len(_LINE_START)]):
             if self.is_begun and _come_from(lines, kept):
                 return kept
-            if not torn and (receipted := self._receipted(lines, plan, digests)) is not None:
+            if not torn and (receipted := self._receipted(lines, spec, digests)) is not None:
                 return list({sample["index"]: sample for sample in receipted + kept}.values())
             if self._if_exists == "adopt":
-                return list({sample["index"]: sample for sample in self._adopted(lines, plan, digests) + kept}.values())
+                return list({sample["index"]: sample for sample in self._adopted(lines, spec, digests) + kept}.values())
             cause = "was changed after it was written" if self._receipt.exists() else f"has no {self._receipt.name}"
             problem = f"{cause}, so its lines may come from other prompts or settings. If they do not, give --adopt"
         else:
@@ -88,12 +99,12 @@ class File(StoredRun):
         resume = f" Once it is moved away, the results in {self.folder} resume." if kept else ""
         raise InputError(f"{self._path} {problem}. To replace it, give --overwrite; or change --output.{resume}")
 
-    def _receipted(self, lines: list[Sample], plan: Plan, digests: Sequence[str]) -> list[Sample] | None:
+    def _receipted(self, lines: list[Sample], spec: RunSpec, digests: Sequence[str]) -> list[Sample] | None:
         """The finished samples, if the receipt knows every line."""
         if not self._receipt.exists():
             return None
         receipt = read_json_object(self._receipt)
-        earlier, by_digest = read_plan(self._receipt, receipt), {item_digest(line): line for line in lines}
+        earlier, by_digest = read_spec(self._receipt, receipt), {item_digest(line): line for line in lines}
         entries = receipt.get("lines")
         if not (isinstance(entries, list) and all(isinstance(each, list) and len(each) == 2 for each in entries)):
             raise InputError(f"{self._receipt} is damaged: delete it, and give --adopt or --overwrite")
@@ -104,10 +115,10 @@ class File(StoredRun):
             for index, (line_digest, prompt_digest) in enumerate(entries)
             if (line := by_digest.get(line_digest)) and not line.get("error")
         ]
-        require_same(self._path, earlier, finished, plan, digests, self._ADVICE)
+        require_same(self._path, earlier, finished, spec, digests, self._ADVICE)
         return finished
 
-    def _adopted(self, lines: list[Sample], plan: Plan, digests: Sequence[str]) -> list[Sample]:
+    def _adopted(self, lines: list[Sample], spec: RunSpec, digests: Sequence[str]) -> list[Sample]:
         """The finished samples, on the user's word for whatever a line does not show."""
         finished = []
         for index, line in enumerate(lines):
@@ -117,7 +128,7 @@ class File(StoredRun):
             if index >= len(self._ids) or line["id"] != self._ids[index]:
                 raise InputError(f"{where} has the id {line['id']}, and the input has no such record in that place")
             for name in ("logprobs", "prompt_logprobs"):
-                if (name in line) != (plan.settings[name] is not None):
+                if (name in line) != (spec.settings[name] is not None):
                     raise InputError(f"{where} {'has' if name in line else 'lacks'} {name}, unlike this command's")
             finished.append(line | {"index": index, "item_digest": digests[index], "error": None})
         return finished

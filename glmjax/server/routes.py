@@ -33,13 +33,13 @@ class Routes:
         self._intake = Intake(options.max_body_bytes, connections)
 
     async def chat_completions(self, request: Request) -> Response:
-        def plan(body: Json, _: Checkpoint) -> Task:
+        def make_task(body: Json, _: Checkpoint) -> Task:
             return chat_task(self._read(ChatFields, body), self._prompter, self._max_model_len)
 
-        return await self._generate(request, plan)
+        return await self._generate(request, make_task)
 
     async def completions(self, request: Request) -> Response:
-        def plan(body: Json, checkpoint: Checkpoint) -> Task:
+        def make_task(body: Json, checkpoint: Checkpoint) -> Task:
             def check(prompt: list[int], params: SamplingParams) -> None:
                 checkpoint()
                 self._setup.check(prompt, params)
@@ -47,7 +47,7 @@ class Routes:
             fields = self._read(CompletionFields, body)
             return completion_task(fields, self._prompter, self._max_model_len, self._driver.max_sequences, check)
 
-        return await self._generate(request, plan)
+        return await self._generate(request, make_task)
 
     async def tokenize(self, request: Request) -> Response:
         def answer(body: Json, checkpoint: Checkpoint) -> Response:
@@ -88,10 +88,10 @@ class Routes:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._driver.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _generate(self, request: Request, plan: Callable[[Json, Checkpoint], Task]) -> Response:
+    async def _generate(self, request: Request, make_task: Callable[[Json, Checkpoint], Task]) -> Response:
         def prepare(body: Json, checkpoint: Checkpoint) -> Response:
             driver.check_room(1)  # again, after its wait for a thread
-            task, choices = plan(body, checkpoint), []
+            task, choices = make_task(body, checkpoint), []
             check_sequences(len(task.prompts) * task.params.n, driver.max_sequences)
             for prompt in task.prompts:
                 checkpoint()
