@@ -26,7 +26,7 @@ class ServerError(InputError):
         self.status = status
 
 
-class Server:
+class ServerClient:
     """Making one asks the server for its models, so a wrong address, key or name shows at once."""
 
     def __init__(self, base_url: str, api_key: str | None = None, model: str | None = None) -> None:

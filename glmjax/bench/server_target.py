@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from glmjax.bench.serving import Trace, Workload
-from glmjax.client import Server, ServerError, Session, expecting
+from glmjax.client import ServerClient, ServerError, Session, expecting
 from glmjax.params import SamplingParams
 from glmjax.progress import Advance
 
@@ -17,7 +17,7 @@ _RARE_WORDS = "Look up the value: zebra quartz rhubarb xylophone Zürich при�
 
 
 class ServerTarget:
-    def __init__(self, server: Server, workload: Workload) -> None:
+    def __init__(self, server: ServerClient, workload: Workload) -> None:
         workload.check_fits(server.max_model_len)
         self._server = server
         try:

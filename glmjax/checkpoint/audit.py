@@ -18,14 +18,14 @@ VISION_TOWER = "model.visual."
 
 
 @dataclass(frozen=True)
-class Findings:
+class Audit:
     missing: list[str]
     unused: list[str]
     skipped: list[str]  # on purpose: the vision tower, and the MTP layer unless it drafts
     problems: list[str]  # in words: each is enough to keep the model from loading
 
 
-def audit(files: Tensors, declared: Decoder) -> Findings:
+def audit(files: Tensors, declared: Decoder) -> Audit:
     left, missing, misfits = dict(files.entries), [], []
     for spec in jax.tree.leaves(declared):
         is_matrix = spec.format is not None and spec.scale_copies is None
@@ -46,7 +46,7 @@ def audit(files: Tensors, declared: Decoder) -> Findings:
 
     idle = range(len(declared.plans), len(declared.config.layers) + declared.config.num_nextn_predict_layers)
     skipped = {name for name in left if name.startswith(VISION_TOWER) or split_name(name).layer in idle}
-    return Findings(missing, sorted(left.keys() - skipped), sorted(skipped), [*files.gaps, *lacks, *misfits])
+    return Audit(missing, sorted(left.keys() - skipped), sorted(skipped), [*files.gaps, *lacks, *misfits])
 
 
 def expected_formats(files: Tensors, config: ModelConfig, fp8: np.dtype) -> FormatOf:

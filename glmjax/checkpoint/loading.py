@@ -15,7 +15,7 @@ from jax.sharding import AbstractMesh, Mesh
 from glmjax import platform
 from glmjax.chat import Prompter
 from glmjax.checkpoint import synthetic
-from glmjax.checkpoint.audit import VISION_TOWER, Findings, audit, expected_formats
+from glmjax.checkpoint.audit import VISION_TOWER, Audit, audit, expected_formats
 from glmjax.checkpoint.choices import choose_runtime, choose_sharding, report_choices
 from glmjax.checkpoint.config import read_config, read_generation_defaults
 from glmjax.checkpoint.converted import ConvertedTensors, is_converted
@@ -39,7 +39,7 @@ _log = logging.getLogger(__name__)
 class Survey(NamedTuple):
     declared: Decoder  # with a spec in place of each weight
     files: Tensors
-    findings: Findings
+    audit: Audit
     prompter: Prompter
 
 
@@ -127,13 +127,13 @@ def survey(
 
 
 def require_sound(found: Survey) -> None:
-    problems, unused = found.findings.problems, found.findings.unused
+    problems, unused = found.audit.problems, found.audit.unused
     if problems:
-        has_more = len(problems) > 1 or len(found.findings.missing) > 1
+        has_more = len(problems) > 1 or len(found.audit.missing) > 1
         raise InputError(problems[0] + "; `glmjax plan` lists all that is wrong" * has_more)
     if unused:
         _log.warning("%d tensors have no place in this model and are not read, such as %s", len(unused), unused[0])
-    if any(name.startswith(VISION_TOWER) for name in found.findings.skipped):
+    if any(name.startswith(VISION_TOWER) for name in found.audit.skipped):
         _log.info("the checkpoint's vision tower is not read: glmjax takes text only")
 
 

@@ -25,7 +25,7 @@ from glmjax.textfiles import writing
 
 if TYPE_CHECKING:
     from glmjax.bench.serving import Target, Workload
-    from glmjax.client import Server
+    from glmjax.client import ServerClient
 
 _log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def _check_writable(output: Path) -> None:
         tempfile.TemporaryFile(dir=output.parent).close()
 
 
-def _start(source: "EngineOptions | Server", workload: "Workload") -> "Target":
+def _start(source: "EngineOptions | ServerClient", workload: "Workload") -> "Target":
     if isinstance(source, EngineOptions):
         from glmjax.bench.engine_target import EngineTarget
 

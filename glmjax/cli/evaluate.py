@@ -21,7 +21,7 @@ from glmjax.hosts import Hosts
 from glmjax.params import SamplingParams
 
 if TYPE_CHECKING:
-    from glmjax.client import Server
+    from glmjax.client import ServerClient
     from glmjax.evaluate.items import Responder
 
 
@@ -92,7 +92,7 @@ def _compare(runs: list[Path]) -> None:
 
 
 def _responder(
-    source: "EngineOptions | Server", params: SamplingParams, reasoning_effort: str | None, concurrency: int
+    source: "EngineOptions | ServerClient", params: SamplingParams, reasoning_effort: str | None, concurrency: int
 ) -> "Responder":
     if isinstance(source, EngineOptions):
         from glmjax.evaluate.engine_responder import EngineResponder

@@ -12,7 +12,7 @@ from glmjax.errors import InputError
 from glmjax.textfiles import parse_json_object
 
 if TYPE_CHECKING:
-    from glmjax.client import Server
+    from glmjax.client import ServerClient
 
 Flags = Mapping[str, tuple[Any, Any]]  # for each name: its annotated type, and its default
 Command = Callable[..., None]
@@ -105,7 +105,7 @@ def integer_list(name: str, text: str) -> list[int]:
     return [int(part) for part in parts]
 
 
-def engine_or_server(context: Context, flags: dict[str, Any]) -> "EngineOptions | Server":
+def engine_or_server(context: Context, flags: dict[str, Any]) -> "EngineOptions | ServerClient":
     """What a command's model, engine and server flags stand for."""
     local = {name: value for name, value in flags.items() if name not in SERVER_FLAGS}
     if flags["base_url"] is None:
@@ -113,9 +113,9 @@ def engine_or_server(context: Context, flags: dict[str, Any]) -> "EngineOptions 
         return engine_options(**local)
     refuse_flags(context, local.keys() - {"model"}, "with --base-url, since the server has its own engine")
 
-    from glmjax.client import Server
+    from glmjax.client import ServerClient
 
-    return Server(flags["base_url"], flags["api_key"], flags["model"])
+    return ServerClient(flags["base_url"], flags["api_key"], flags["model"])
 
 
 def refuse_flags(context: Context, names: Iterable[str], reason: str) -> None:

@@ -16,7 +16,7 @@ from glmjax.chat import Tokenizer
 from glmjax.engine.completion import Completion, CompletionWriter, Delta, TopLogprobs
 from glmjax.engine.pages import PagePool
 from glmjax.engine.ranks import Ranks
-from glmjax.engine.runner import Place, Queued, Runner
+from glmjax.engine.runner import BatchPosition, Queued, Runner
 from glmjax.engine.scheduler import Scheduler, Sequence, Work
 from glmjax.engine.sizing import Sizes
 from glmjax.engine.snapshots import Snapshots
@@ -52,9 +52,9 @@ class Prepared:
     distinct_prompt_ids: list[int]  # all that the penalties need of the prompt
 
 
-class _Step(NamedTuple):
+class _StepInFlight(NamedTuple):
     work: list[Work]
-    places: list[Place]
+    positions: list[BatchPosition]
     sampled: Int32[Array, "sequences columns"]
     scores: list[Scores]
     scored: list[range]  # which of the scores' rows are each work's
@@ -72,7 +72,7 @@ class Engine:
         self._seeds = random.Random(hosts.from_each(secrets.randbits(128))[0])
         self._requests: dict[Sequence, Prepared] = {}
         self._sequences: dict[Completion, Sequence] = {}
-        self._in_flight: _Step | None = None
+        self._in_flight: _StepInFlight | None = None
         _log.info(
             "%s%d cache tokens, max_num_seqs %d, max_model_len %d, max_num_batched_tokens %d, %d drafts, "
             "prefix cache %s",
@@ -142,21 +142,21 @@ class Engine:
             raise
         return self._collect(previous) if previous else []
 
-    def _queue(self, step: list[Work]) -> _Step:
+    def _queue(self, step: list[Work]) -> _StepInFlight:
         for work in step:
             if work.first:
                 sequence, request = work.sequence, self._requests[work.sequence]
                 output = request.writer.completion
                 self.runner.reset_state(sequence, request.distinct_prompt_ids, output.token_ids, request.sampler)
         queued = self.runner.run(step)
-        return _Step(step, queued.places, queued.sampled, *self._queue_scores(step, queued))
+        return _StepInFlight(step, queued.positions, queued.sampled, *self._queue_scores(step, queued))
 
     def _queue_scores(self, step: list[Work], queued: Queued) -> tuple[list[Scores], list[range]]:
         """Each work's scored rows are those that predict a prompt token, then those that are sampled."""
         rows: list[int] = []
         targets: list[int] = []
         scored, with_top = [], False
-        for work, (_, first_row) in zip(step, queued.places, strict=True):
+        for work, (_, first_row) in zip(step, queued.positions, strict=True):
             params, before = self._requests[work.sequence].params, len(rows)
             prompt_targets = self._prompt_targets(work)
             rows += range(first_row, first_row + len(prompt_targets))
@@ -175,12 +175,12 @@ class Engine:
             return []
         return request.writer.completion.prompt_token_ids[work.start + 1 : work.start + 1 + work.count]
 
-    def _collect(self, step: _Step) -> list[Delta]:
+    def _collect(self, step: _StepInFlight) -> list[Delta]:
         packed = np.asarray(step.sampled)  # waits for the device
         token_ids, logprobs, counts = (array.tolist() for array in Sampled.unpack(packed))
         scores = _score_rows(step.scores)
         deltas = []
-        for work, (place, _), scored in zip(step.work, step.places, step.scored, strict=True):
+        for work, (index, _), scored in zip(step.work, step.positions, step.scored, strict=True):
             if not work.current:
                 continue
             request, own_scores = self._requests[work.sequence], [scores[row] for row in scored]
@@ -189,7 +189,7 @@ class Engine:
                 _record_prompt_scores(request, work, own_scores[:in_prompt])
             if work.samples:
                 tops = [top[: request.params.logprobs] for _, top in own_scores[in_prompt:]]
-                sampled = token_ids[place][: counts[place]], logprobs[place][: counts[place]]
+                sampled = token_ids[index][: counts[index]], logprobs[index][: counts[index]]
                 deltas.append(self._record_tokens(request, work, *sampled, tops))
         return deltas
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from glmjax import platform
 from glmjax.checkpoint import loading, synthetic
-from glmjax.checkpoint.audit import Findings
+from glmjax.checkpoint.audit import Audit
 from glmjax.checkpoint.choices import report_choices
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.roofline import Card, StepEstimate, card_named, estimate_step
@@ -41,7 +41,7 @@ class Plan:
 def make_plan(options: EngineOptions, gpu: str) -> Plan:
     """Raises InputError only for what no amount of memory, and no further tensor, would mend."""
     card = card_named(gpu)
-    model, findings = _declare(options, card)
+    model, audit = _declare(options, card)
     report_choices(model)
     layout = model.runtime.layout
     usable = int(card.memory_gib * 2**30 * (options.gpu_memory_utilization or platform.DEFAULT_GPU_SHARE))
@@ -67,21 +67,21 @@ def make_plan(options: EngineOptions, gpu: str) -> Plan:
         cache_tokens=sizes.cache_tokens if sizes else 0,
         max_model_len=sizes.max_model_len if sizes else 0,
         fits=not shortage,
-        loads=not shortage and not findings.problems,
-        problems=findings.problems + shortage,
-        missing_tensors=findings.missing,
-        unused_tensors=findings.unused,
-        skipped_tensor_count=len(findings.skipped),
+        loads=not shortage and not audit.problems,
+        problems=audit.problems + shortage,
+        missing_tensors=audit.missing,
+        unused_tensors=audit.unused,
+        skipped_tensor_count=len(audit.skipped),
         roofline_estimate=estimates,
     )
 
 
-def _declare(options: EngineOptions, card: Card) -> tuple[Decoder, Findings]:
+def _declare(options: EngineOptions, card: Card) -> tuple[Decoder, Audit]:
     mtp = options.drafts > 0
     if options.shape is None:
         found = loading.survey(options, card.architecture, loading.without_devices, mtp=mtp)
-        return found.declared, found.findings
-    return synthetic.declare(options, card.architecture, loading.without_devices, mtp=mtp), Findings([], [], [], [])
+        return found.declared, found.audit
+    return synthetic.declare(options, card.architecture, loading.without_devices, mtp=mtp), Audit([], [], [], [])
 
 
 def _size_cache(model: Decoder, options: EngineOptions, weights: int, usable: int) -> tuple[Sizes | None, list[str]]:

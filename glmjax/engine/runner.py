@@ -16,7 +16,7 @@ from glmjax.engine import scheduler
 from glmjax.engine import step as device
 from glmjax.engine.scheduler import Work
 from glmjax.engine.sizing import Shape, Sizes
-from glmjax.engine.step import FROM_DEVICE, Results, Scores
+from glmjax.engine.step import FROM_DEVICE, Scores, StepOutputs
 from glmjax.model.decoder import Decoder
 from glmjax.progress import item_progress
 from glmjax.sampling import GENERATED, IN_PROMPT, OPTIONS, Sampler
@@ -24,7 +24,7 @@ from glmjax.sampling import GENERATED, IN_PROMPT, OPTIONS, Sampler
 SCORED_ROWS = 64  # at a time
 
 
-class Place(NamedTuple):
+class BatchPosition(NamedTuple):
     """Where a sequence stands in a step's arrays."""
 
     sequence: int
@@ -36,7 +36,7 @@ class Queued(NamedTuple):
 
     sampled: Int32[Array, "sequences columns"]  # in the host's memory, for `Sampled.unpack`
     hidden: Float[Array, "tokens hidden"]  # until the next step is queued
-    places: list[Place]
+    positions: list[BatchPosition]
 
 
 class Runner:
@@ -56,15 +56,15 @@ class Runner:
             run.__name__ = function.__name__
             return run
 
-        results = Results._make([whole, model.runtime.layout.sharding("sequences")])
+        results = StepOutputs._make([whole, model.runtime.layout.sharding("sequences")])
         in_place = {"static_argnums": 5, "donate_argnums": (1, 2, 3), "keep_unused": True}
         self._step = jit(with_model(device.step_in_place), (cache, whole, results), **in_place)
-        self._empty_results = jit(functools.partial(Results.empty, model, sizes), results, static_argnums=0)
-        self._results: dict[Shape, Results] = {}
+        self._empty_results = jit(functools.partial(StepOutputs.empty, model, sizes), results, static_argnums=0)
+        self._results: dict[Shape, StepOutputs] = {}
         self._host = SingleDeviceSharding(model.runtime.layout.mesh.local_devices[0], memory_kind="pinned_host")
         self._score = jit(with_model(device.score), static_argnums=3)
         self._reset_state = jit(device.reset_state, donate_argnums=0)
-        self._copy_cached_state = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
+        self._copy_in_cache = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
         self._take_rows = jit(lambda hidden, rows: hidden[rows])
         self._programs: dict[Shape, Any] = {}
         empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
@@ -126,36 +126,41 @@ class Runner:
         ]
 
     def _run(self, shape: Shape, step: Sequence[Work]) -> Queued:
-        places, free = [], [Place(rank * shape.sequences, rank * shape.tokens) for rank in range(self._sizes.ranks)]
+        positions, free = (
+            [],
+            [BatchPosition(rank * shape.sequences, rank * shape.tokens) for rank in range(self._sizes.ranks)],
+        )
         for work in step:
             rank = work.sequence.rank
-            places.append(free[rank])
-            free[rank] = Place(free[rank].sequence + 1, free[rank].first_row + work.count)
+            positions.append(free[rank])
+            free[rank] = BatchPosition(free[rank].sequence + 1, free[rank].first_row + work.count)
             if work.restore is not None:
                 self._copy_state(rank, work.restore, work.sequence.state_index)
-        program, inputs = self.program(shape), self._inputs(shape, step, places)
+        program, inputs = self.program(shape), self._inputs(shape, step, positions)
         results = self._results.pop(shape, None) or self._empty_results(shape)
         self.cache, self.states, results = program(self._weights, self.cache, self.states, results, inputs)
         self._results[shape], sampled = results, jax.device_put(results.sampled.addressable_data(0), self._host)
         for work in step:
             if work.save is not None:
                 self._copy_state(work.sequence.rank, work.sequence.state_index, work.save)
-        return Queued(sampled, results.hidden, places)
+        return Queued(sampled, results.hidden, positions)
 
     def _copy_state(self, rank: int, source: int, target: int) -> None:
         # The other ranks copy their padding's state.
         indices = np.full((2, self._sizes.ranks), self._sizes.max_sequences, np.int32)
         indices[:, rank] = source, target
-        self.cache = self._copy_cached_state(self._weights, self.cache, *indices)
+        self.cache = self._copy_in_cache(self._weights, self.cache, *indices)
 
-    def _inputs(self, shape: Shape, step: Sequence[Work], places: Sequence[Place]) -> Int32[np.ndarray, " inputs"]:
+    def _inputs(
+        self, shape: Shape, step: Sequence[Work], positions: Sequence[BatchPosition]
+    ) -> Int32[np.ndarray, " inputs"]:
         sizes = self._sizes
         token_ids = np.zeros(sizes.ranks * shape.tokens, np.int32)
         input_rows = np.zeros((len(device.SequenceInputs._fields), sizes.ranks * shape.sequences), np.int32)
         input_rows[0] = np.repeat(
             [sizes.state_row(rank, sizes.max_sequences) for rank in range(sizes.ranks)], shape.sequences
         )
-        for work, (index, row) in zip(step, places, strict=True):
+        for work, (index, row) in zip(step, positions, strict=True):
             sequence, past, next_token = work.sequence, FROM_DEVICE, FROM_DEVICE
             if work.start is not None:
                 past, end = work.start, work.start + work.count

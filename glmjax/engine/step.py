@@ -70,12 +70,12 @@ class Sampled(NamedTuple):
         return cls._make([token_ids, logprobs.view(np.float32), packed[:, -1]])
 
 
-class Results(NamedTuple):
+class StepOutputs(NamedTuple):
     sampled: Int32[Array, "sequences columns"]
     hidden: Float[Array, "tokens hidden"]
 
     @classmethod
-    def empty(cls, model: Decoder, sizes: Sizes, shape: Shape) -> "Results":
+    def empty(cls, model: Decoder, sizes: Sizes, shape: Shape) -> "StepOutputs":
         sampled = jnp.zeros((sizes.ranks * shape.sequences, 2 * (1 + sizes.drafts) + 1), jnp.int32)
         hidden = jnp.zeros((sizes.ranks * shape.tokens, model.config.hidden_size), model.runtime.backend.dtype)
         return cls(sampled, hidden)
@@ -110,10 +110,10 @@ def step_in_place(
     model: Decoder,
     cache: Cache,
     states: SequenceStates,
-    _earlier: Results,
+    _earlier: StepOutputs,
     inputs: Int32[Array, " inputs"],
     shape: Shape,
-) -> tuple[Cache, SequenceStates, Results]:
+) -> tuple[Cache, SequenceStates, StepOutputs]:
     """`step` as the host calls it: one copy each way, and results that take the place of the earlier ones.
 
     XLA rewrites a command buffer when any array in it moves, and borrows the results' memory for the layers' work.
@@ -121,7 +121,7 @@ def step_in_place(
     token_ids, input_rows = jnp.split(inputs, [model.ranks * shape.tokens])
     input_rows = input_rows.reshape(len(SequenceInputs._fields), -1)
     cache, states, sampled, hidden = step(model, cache, states, token_ids, input_rows, shape.per_sequence)
-    return cache, states, Results(sampled.pack(), hidden)
+    return cache, states, StepOutputs(sampled.pack(), hidden)
 
 
 def step(

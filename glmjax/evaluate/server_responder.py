@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from glmjax.chat.stops import split_reasoning
-from glmjax.client import Server, ServerError, Session, expecting
+from glmjax.client import ServerClient, ServerError, Session, expecting
 from glmjax.errors import InputError
 from glmjax.evaluate.items import Deliver, Item, Reply, params_for, scored_reply
 from glmjax.params import SamplingParams
@@ -15,7 +15,9 @@ _MOST_FAILURES_IN_A_ROW = 20
 
 
 class ServerResponder:
-    def __init__(self, server: Server, params: SamplingParams, reasoning_effort: str | None, concurrency: int) -> None:
+    def __init__(
+        self, server: ServerClient, params: SamplingParams, reasoning_effort: str | None, concurrency: int
+    ) -> None:
         self._server, self._params, self._concurrency = server, params, concurrency
         self._extras = {} if reasoning_effort is None else {"reasoning_effort": reasoning_effort}
         self._items: dict[int, Item] = {}

@@ -10,11 +10,11 @@ from glmjax.server.conversation import offered_tools, render
 from glmjax.server.errors import ApiError
 from glmjax.server.fields import ChatFields
 from glmjax.server.logprobs import chat_logprobs
-from glmjax.server.task import Task
+from glmjax.server.task import GenerationTask
 from glmjax.server.wire import Json
 
 
-def chat_task(fields: ChatFields, prompter: Prompter, max_model_len: int) -> Task:
+def chat_task(fields: ChatFields, prompter: Prompter, max_model_len: int) -> GenerationTask:
     if fields.top_logprobs and not fields.logprobs:
         raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
     if len(limits := {fields.max_tokens, fields.max_completion_tokens} - {None}) > 1:
@@ -23,7 +23,7 @@ def chat_task(fields: ChatFields, prompter: Prompter, max_model_len: int) -> Tas
         max_tokens=next(iter(limits), None), logprobs=fields.top_logprobs if fields.logprobs else None
     )
     prompt, tools, tokenizer = render(fields, prompter), offered_tools(fields), prompter.require_tokenizer()
-    return Task(
+    return GenerationTask(
         fields=fields,
         prompts=[prompter.encode(prompt, max_model_len)],
         params=reply_params(params, prompt),

@@ -10,7 +10,7 @@ from glmjax.params import SamplingParams
 from glmjax.server.fields import CompletionFields
 from glmjax.server.limits import MAX_ECHOED, MAX_TOKENS, check_count, check_sequences
 from glmjax.server.logprobs import TextLogprobs
-from glmjax.server.task import Task
+from glmjax.server.task import GenerationTask
 from glmjax.server.wire import Json
 
 
@@ -20,7 +20,7 @@ def completion_task(
     max_model_len: int,
     max_sequences: int,
     check: Callable[[list[int], SamplingParams], None],
-) -> Task:
+) -> GenerationTask:
     """`check` sees each prompt before the next is tokenised."""
     params = fields.sampling_params(
         max_tokens=fields.max_tokens, logprobs=fields.logprobs, prompt_logprobs=fields.logprobs if fields.echo else None
@@ -39,7 +39,7 @@ def completion_task(
     if fields.echo:
         echoed = tokens * params.n * (1 + (params.logprobs or 0))
         check_count("echo", echoed, "entries (the prompts' tokens, times n, times 1 + logprobs)", MAX_ECHOED)
-    return Task(
+    return GenerationTask(
         fields=fields,
         prompts=prompts,
         params=params,

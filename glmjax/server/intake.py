@@ -18,7 +18,7 @@ from glmjax.server.wire import Json, parse_object
 
 _Value = TypeVar("_Value")
 # A thread cannot be stopped from outside. So long work calls this between its parts, and it raises if the caller left.
-Checkpoint = Callable[[], None]
+CheckConnected = Callable[[], None]
 _SHORT_BODY_BYTES, _LARGE_BODY_BYTES = 2**16, 2**20
 
 
@@ -28,18 +28,18 @@ class Intake:
         # No body waits for one of a larger class. Tokenising takes about a hundred times the text's size in memory.
         self._short, self._medium, self._large = (ThreadPoolExecutor(count, "intake") for count in (4, 4, 2))
 
-    async def run(self, request: Request, work: Callable[[Json, Checkpoint], _Value]) -> _Value:
-        def parse_and_work(checkpoint: Checkpoint) -> _Value:
+    async def run(self, request: Request, work: Callable[[Json, CheckConnected], _Value]) -> _Value:
+        def parse_and_work(check_connected: CheckConnected) -> _Value:
             content = parse_object(body)
-            checkpoint()
-            return work(content, checkpoint)
+            check_connected()
+            return work(content, check_connected)
 
         body = bytearray()
         try:
             await self._read(request, body)
             self._connections.check_room()
-            with checkpoints() as checkpoint:
-                working = asyncio.wrap_future(self._threads_for(len(body)).submit(parse_and_work, checkpoint))
+            with connection_check() as check_connected:
+                working = asyncio.wrap_future(self._threads_for(len(body)).submit(parse_and_work, check_connected))
                 return await while_connected(working, request.receive)
         finally:
             self._held_bytes -= len(body)
@@ -63,16 +63,16 @@ class Intake:
 
 
 @contextlib.contextmanager
-def checkpoints() -> Iterator[Checkpoint]:
+def connection_check() -> Iterator[CheckConnected]:
     """What it yields raises once the block has ended."""
     ended = threading.Event()
 
-    def checkpoint() -> None:
+    def check_connected() -> None:
         if ended.is_set():
             raise ClientDisconnect
 
     try:
-        yield checkpoint
+        yield check_connected
     finally:
         ended.set()
 

@@ -15,16 +15,16 @@ from starlette.types import Receive, Scope, Send
 from glmjax.engine.completion import Completion, Delta
 from glmjax.server.driver import Driver, Job
 from glmjax.server.errors import ApiError
-from glmjax.server.intake import checkpoints, while_connected
-from glmjax.server.task import ChoiceWriter, Task
+from glmjax.server.intake import connection_check, while_connected
+from glmjax.server.task import ChoiceWriter, GenerationTask
 from glmjax.server.wire import Json, event, json_response
 
 _log = logging.getLogger(__name__)
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
-class Reply(Response):
-    def __init__(self, task: Task, job: Job, driver: Driver, model_name: str) -> None:
+class GenerationResponse(Response):
+    def __init__(self, task: GenerationTask, job: Job, driver: Driver, model_name: str) -> None:
         super().__init__()
         self._task, self._job, self._driver = task, job, driver
         self._writers: dict[int, ChoiceWriter] = defaultdict(task.new_writer)
@@ -49,11 +49,11 @@ class Reply(Response):
         def write() -> Response:
             choices = []
             for index in sorted(completions):
-                checkpoint()
+                check_connected()
                 choices.append(self._choice(index, _as_one_delta(completions[index])))
             return json_response(self._head | {"choices": choices, "usage": self._usage()})
 
-        with checkpoints() as checkpoint:
+        with connection_check() as check_connected:
             response = await asyncio.to_thread(write)
         await response(scope, receive, send)
 

@@ -16,11 +16,11 @@ from glmjax.server.conversation import render
 from glmjax.server.driver import Driver, Job
 from glmjax.server.errors import ApiError
 from glmjax.server.fields import ChatFields, CompletionFields, ConversationFields, Fields, TextFields, TokenFields
-from glmjax.server.intake import Checkpoint, Intake
+from glmjax.server.intake import CheckConnected, Intake
 from glmjax.server.limits import check_count, check_sequences, max_text_bytes
 from glmjax.server.options import ServerOptions
-from glmjax.server.reply import Reply
-from glmjax.server.task import Task
+from glmjax.server.reply import GenerationResponse
+from glmjax.server.task import GenerationTask
 from glmjax.server.wire import Json, json_response
 
 _Fields = TypeVar("_Fields", bound=Fields)
@@ -33,15 +33,15 @@ class Routes:
         self._intake = Intake(options.max_body_bytes, connections)
 
     async def chat_completions(self, request: Request) -> Response:
-        def make_task(body: Json, _: Checkpoint) -> Task:
+        def make_task(body: Json, _: CheckConnected) -> GenerationTask:
             return chat_task(self._read(ChatFields, body), self._prompter, self._max_model_len)
 
         return await self._generate(request, make_task)
 
     async def completions(self, request: Request) -> Response:
-        def make_task(body: Json, checkpoint: Checkpoint) -> Task:
+        def make_task(body: Json, check_connected: CheckConnected) -> GenerationTask:
             def check(prompt: list[int], params: SamplingParams) -> None:
-                checkpoint()
+                check_connected()
                 self._setup.check(prompt, params)
 
             fields = self._read(CompletionFields, body)
@@ -50,21 +50,21 @@ class Routes:
         return await self._generate(request, make_task)
 
     async def tokenize(self, request: Request) -> Response:
-        def answer(body: Json, checkpoint: Checkpoint) -> Response:
+        def answer(body: Json, check_connected: CheckConnected) -> Response:
             if body.get("messages") is None:
                 name, text = "prompt", self._read(TextFields, body).prompt
             else:
                 name, text = "messages", render(self._read(ConversationFields, body), self._prompter)
             check_count(name, len(text.encode(errors="ignore")), "bytes of text", max_text_bytes(self._max_model_len))
-            checkpoint()
+            check_connected()
             tokens = self._prompter.encode(text)
-            checkpoint()
+            check_connected()
             return json_response({"count": len(tokens), "max_model_len": self._max_model_len, "tokens": tokens})
 
         return await self._intake.run(request, answer)
 
     async def detokenize(self, request: Request) -> Response:
-        def answer(body: Json, _: Checkpoint) -> Response:
+        def answer(body: Json, _: CheckConnected) -> Response:
             tokens, tokenizer = self._read(TokenFields, body).tokens, self._prompter.require_tokenizer()
             check_token_ids("tokens", tokens, tokenizer.size)
             return json_response({"prompt": tokenizer.spell(tokens)})
@@ -88,16 +88,18 @@ class Routes:
     async def metrics(self) -> Response:
         return Response(generate_latest(self._driver.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _generate(self, request: Request, make_task: Callable[[Json, Checkpoint], Task]) -> Response:
-        def prepare(body: Json, checkpoint: Checkpoint) -> Response:
+    async def _generate(
+        self, request: Request, make_task: Callable[[Json, CheckConnected], GenerationTask]
+    ) -> Response:
+        def prepare(body: Json, check_connected: CheckConnected) -> Response:
             driver.check_room(1)  # again, after its wait for a thread
-            task, choices = make_task(body, checkpoint), []
+            task, choices = make_task(body, check_connected), []
             check_sequences(len(task.prompts) * task.params.n, driver.max_sequences)
             for prompt in task.prompts:
-                checkpoint()
+                check_connected()
                 choices += driver.prepare(prompt, task.params)
             job = Job(choices, sum(map(len, task.prompts)), arrival, every_step=task.fields.stream)
-            return Reply(task, job, driver, self._options.served_model_name)
+            return GenerationResponse(task, job, driver, self._options.served_model_name)
 
         driver, arrival = self._driver, time.monotonic()
         driver.check_room(1)  # an overloaded server should not spend time on tokenising

@@ -13,7 +13,7 @@ ChoiceWriter = Callable[[Delta], Json]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Task:
+class GenerationTask:
     fields: GenerationFields
     prompts: list[list[int]]
     params: SamplingParams
