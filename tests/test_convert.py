@@ -45,7 +45,7 @@ def flash(tmp_path_factory):
 
 def arrays(folder, architecture=None, mtp=True, **options):
     found = loading.survey(ModelOptions(model=folder, kernels="xla", **options), architecture, mtp=mtp)
-    assert not found.findings.problems + found.findings.unused
+    assert not found.audit.problems + found.audit.unused
     return jax.tree.leaves(loading.read_weights(found.declared, found.files))
 
 

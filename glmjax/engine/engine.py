@@ -16,7 +16,7 @@ from glmjax.chat import Tokenizer
 from glmjax.engine.completion import Completion, CompletionWriter, Delta, TopLogprobs
 from glmjax.engine.pages import PagePool
 from glmjax.engine.ranks import Ranks
-from glmjax.engine.runner import BatchPosition, Queued, Runner
+from glmjax.engine.runner import Offsets, Queued, Runner
 from glmjax.engine.scheduler import Scheduler, Sequence, Work
 from glmjax.engine.sizing import Sizes
 from glmjax.engine.snapshots import Snapshots
@@ -54,7 +54,7 @@ class Prepared:
 
 class _StepInFlight(NamedTuple):
     work: list[Work]
-    positions: list[BatchPosition]
+    offsets: list[Offsets]
     sampled: Int32[Array, "sequences columns"]
     scores: list[Scores]
     scored: list[range]  # which of the scores' rows are each work's
@@ -149,14 +149,14 @@ class Engine:
                 output = request.writer.completion
                 self.runner.reset_state(sequence, request.distinct_prompt_ids, output.token_ids, request.sampler)
         queued = self.runner.run(step)
-        return _StepInFlight(step, queued.positions, queued.sampled, *self._queue_scores(step, queued))
+        return _StepInFlight(step, queued.offsets, queued.sampled, *self._queue_scores(step, queued))
 
     def _queue_scores(self, step: list[Work], queued: Queued) -> tuple[list[Scores], list[range]]:
         """Each work's scored rows are those that predict a prompt token, then those that are sampled."""
         rows: list[int] = []
         targets: list[int] = []
         scored, with_top = [], False
-        for work, (_, first_row) in zip(step, queued.positions, strict=True):
+        for work, (_, first_row) in zip(step, queued.offsets, strict=True):
             params, before = self._requests[work.sequence].params, len(rows)
             prompt_targets = self._prompt_targets(work)
             rows += range(first_row, first_row + len(prompt_targets))
@@ -180,7 +180,7 @@ class Engine:
         token_ids, logprobs, counts = (array.tolist() for array in Sampled.unpack(packed))
         scores = _score_rows(step.scores)
         deltas = []
-        for work, (index, _), scored in zip(step.work, step.positions, step.scored, strict=True):
+        for work, (index, _), scored in zip(step.work, step.offsets, step.scored, strict=True):
             if not work.current:
                 continue
             request, own_scores = self._requests[work.sequence], [scores[row] for row in scored]

@@ -24,7 +24,7 @@ from glmjax.sampling import GENERATED, IN_PROMPT, OPTIONS, Sampler
 SCORED_ROWS = 64  # at a time
 
 
-class BatchPosition(NamedTuple):
+class Offsets(NamedTuple):
     """Where a sequence stands in a step's arrays."""
 
     sequence: int
@@ -36,7 +36,7 @@ class Queued(NamedTuple):
 
     sampled: Int32[Array, "sequences columns"]  # in the host's memory, for `Sampled.unpack`
     hidden: Float[Array, "tokens hidden"]  # until the next step is queued
-    positions: list[BatchPosition]
+    offsets: list[Offsets]
 
 
 class Runner:
@@ -126,24 +126,22 @@ class Runner:
         ]
 
     def _run(self, shape: Shape, step: Sequence[Work]) -> Queued:
-        positions, free = (
-            [],
-            [BatchPosition(rank * shape.sequences, rank * shape.tokens) for rank in range(self._sizes.ranks)],
-        )
+        offsets = []
+        free = [Offsets(rank * shape.sequences, rank * shape.tokens) for rank in range(self._sizes.ranks)]
         for work in step:
             rank = work.sequence.rank
-            positions.append(free[rank])
-            free[rank] = BatchPosition(free[rank].sequence + 1, free[rank].first_row + work.count)
+            offsets.append(free[rank])
+            free[rank] = Offsets(free[rank].sequence + 1, free[rank].first_row + work.count)
             if work.restore is not None:
                 self._copy_state(rank, work.restore, work.sequence.state_index)
-        program, inputs = self.program(shape), self._inputs(shape, step, positions)
+        program, inputs = self.program(shape), self._inputs(shape, step, offsets)
         results = self._results.pop(shape, None) or self._empty_results(shape)
         self.cache, self.states, results = program(self._weights, self.cache, self.states, results, inputs)
         self._results[shape], sampled = results, jax.device_put(results.sampled.addressable_data(0), self._host)
         for work in step:
             if work.save is not None:
                 self._copy_state(work.sequence.rank, work.sequence.state_index, work.save)
-        return Queued(sampled, results.hidden, positions)
+        return Queued(sampled, results.hidden, offsets)
 
     def _copy_state(self, rank: int, source: int, target: int) -> None:
         # The other ranks copy their padding's state.
@@ -151,16 +149,13 @@ class Runner:
         indices[:, rank] = source, target
         self.cache = self._copy_in_cache(self._weights, self.cache, *indices)
 
-    def _inputs(
-        self, shape: Shape, step: Sequence[Work], positions: Sequence[BatchPosition]
-    ) -> Int32[np.ndarray, " inputs"]:
+    def _inputs(self, shape: Shape, step: Sequence[Work], offsets: Sequence[Offsets]) -> Int32[np.ndarray, " inputs"]:
         sizes = self._sizes
         token_ids = np.zeros(sizes.ranks * shape.tokens, np.int32)
         input_rows = np.zeros((len(device.SequenceInputs._fields), sizes.ranks * shape.sequences), np.int32)
-        input_rows[0] = np.repeat(
-            [sizes.state_row(rank, sizes.max_sequences) for rank in range(sizes.ranks)], shape.sequences
-        )
-        for work, (index, row) in zip(step, positions, strict=True):
+        padding = [sizes.state_row(rank, sizes.max_sequences) for rank in range(sizes.ranks)]
+        input_rows[0] = np.repeat(padding, shape.sequences)
+        for work, (index, row) in zip(step, offsets, strict=True):
             sequence, past, next_token = work.sequence, FROM_DEVICE, FROM_DEVICE
             if work.start is not None:
                 past, end = work.start, work.start + work.count

@@ -1,7 +1,7 @@
 """Decides what each step runs: requests share the batch, and prompt chunks run beside the decoding sequences.
 
-A step is scheduled while the one before it still runs. So the scheduler does not know a decoding sequence's last tokens,
-nor how many of its drafts were accepted. The device does, and the scheduler provides pages for the most there can be.
+A step is scheduled while the one before it still runs. So the scheduler does not know a decoding sequence's last
+tokens, nor how many of its drafts were accepted. The device does, and pages are provided for the most there can be.
 """
 
 import hashlib

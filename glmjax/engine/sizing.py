@@ -101,11 +101,8 @@ def choose_sizes(model: Decoder, options: EngineOptions, free_bytes: int | None)
         asked = options.num_gpu_blocks_override or needed * bool(options.max_model_len)
         room = max(_CPU_CACHE_BYTES // page_bytes, min(asked, platform.host_bytes() // page_bytes) if on_cpu else asked)
     else:
-        memory = (
-            free_bytes
-            - scratch_bytes(model, token_budget, max_sequences * (1 + drafts))
-            - (max_sequences + 1) * state_bytes
-        )
+        scratch = scratch_bytes(model, token_budget, max_sequences * (1 + drafts))
+        memory = free_bytes - scratch - (max_sequences + 1) * state_bytes
         snapshots = _snapshot_count(model, options, memory, max_sequences)
         room = max(memory - snapshots * state_bytes, 0) // page_bytes
         room = min(room - room % _PAGE_QUANTUM if room > 8 * _PAGE_QUANTUM else room, 2**31 // PAGE_SIZE - 1)

@@ -133,15 +133,14 @@ def step(
     per_sequence: int | None,
 ) -> tuple[Cache, SequenceStates, Sampled, Float[Array, "tokens hidden"]]:
     given, drafts = SequenceInputs(*input_rows), states.pending.shape[1] - 1
+    own_rows = given.state_row
     decoding, samples = given.past == FROM_DEVICE, given.next_token == FROM_DEVICE
-    page_table = states.page_table.at[given.state_row, given.last_page_index].set(given.last_page)
-    pending, sampler = states.pending[given.state_row], jax.tree.map(lambda rows: rows[given.state_row], states.sampler)
+    page_table = states.page_table.at[own_rows, given.last_page_index].set(given.last_page)
+    pending, sampler = states.pending[own_rows], jax.tree.map(lambda rows: rows[own_rows], states.sampler)
 
-    past = jnp.where(decoding, states.lengths[given.state_row], given.past)
-    state_indices = given.state_row % (len(page_table) // model.ranks)
-    batch = Batch(
-        token_ids, given.new_tokens, past, page_table[given.state_row], per_sequence, state_indices, model.ranks
-    )
+    past = jnp.where(decoding, states.lengths[own_rows], given.past)
+    state_indices = own_rows % (len(page_table) // model.ranks)
+    batch = Batch(token_ids, given.new_tokens, past, page_table[own_rows], per_sequence, state_indices, model.ranks)
     batch = batch.with_tokens(_place(token_ids, batch.starts, pending, decoding))
     if per_sequence is None:
         batch = batch.with_decoding(decoding, 1 + drafts)
@@ -150,9 +149,7 @@ def step(
     # A decoding sequence is sampled after its last token and after each draft; a prompt chunk, after its last token.
     first_row = jnp.where(decoding, batch.starts, batch.last_rows)
     first_position = past + jnp.where(decoding, 1, given.new_tokens)
-    tokens, logprobs = _sample(
-        model, hidden, first_row, first_position, pending, sampler, states.history[given.state_row]
-    )
+    tokens, logprobs = _sample(model, hidden, first_row, first_position, pending, sampler, states.history[own_rows])
     accepted = jnp.where(decoding, count_accepted(pending[:, 1:], tokens), 0)
     lengths = first_position + accepted
     last_token = jnp.take_along_axis(tokens, accepted[:, None], axis=1)
@@ -172,9 +169,9 @@ def step(
     emitted = samples[:, None] & (jnp.arange(1 + drafts) <= accepted[:, None])
     states = states._replace(
         page_table=page_table,
-        lengths=states.lengths.at[given.state_row].set(lengths),
-        pending=states.pending.at[given.state_row].set(pending),
-        history=states.history.at[given.state_row[:, None], tokens].add(GENERATED * emitted),
+        lengths=states.lengths.at[own_rows].set(lengths),
+        pending=states.pending.at[own_rows].set(pending),
+        history=states.history.at[own_rows[:, None], tokens].add(GENERATED * emitted),
     )
     return cache, states, Sampled(tokens, logprobs, accepted + 1), hidden
 

@@ -49,11 +49,7 @@ class _EngineCollector(Collector):
             ("generation_tokens", "Generated tokens.", totals.generated_tokens),
             ("prefix_cache_queries", "Prompt tokens that the prefix cache might have held.", totals.prompt_tokens),
             ("prefix_cache_hits", "Prompt tokens that it held.", totals.cached_prompt_tokens),
-            (
-                "num_preemptions",
-                "Sequences sent back to the queue to free pages or room in the batch.",
-                scheduler.preemptions,
-            ),
+            ("num_preemptions", "Sequences sent back to the queue to make room for others.", scheduler.preemptions),
         ]
         if drafts:
             counters += [

@@ -1,4 +1,4 @@
-"""Flash in the engine, where its state must follow every chunk, reused state index, preemption, prefix hit and draft."""
+"""Flash in the engine, where its state must follow every chunk, reused index, preemption, prefix hit and draft."""
 
 import functools
 import random
