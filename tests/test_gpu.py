@@ -22,7 +22,7 @@ from glmjax.checkpoint.locate import locate
 from glmjax.checkpoint.options import ModelOptions
 from glmjax.doctor.builds import build_all
 from glmjax.engine.options import EngineOptions
-from glmjax.engine.runner import Shape
+from glmjax.engine.runner import StepShape
 from glmjax.engine.setup import Setup
 from glmjax.engine.sizing import scratch_bytes
 from pallas_kernels.backend import BFLOAT16, FP8_OCP
@@ -75,7 +75,7 @@ def test_ptpc_in_every_prompt_step_changes_no_score_of_the_flash_demo(tmp_path):
         assert json.loads((tmp_path / name / "summary.json").read_text())["score"] >= 0.95
         launches = [call.args[0] for call in compiled.call_args_list]
         packed = [each for each in launches if each.name == "linear_kernel" and len(each.results) == 6]
-        (in_prompts,) = build_all((Shape(64, 16, None), each) for each in packed if each.results[0][0][1] == 64)
+        (in_prompts,) = build_all((StepShape(64, 16, None), each) for each in packed if each.results[0][0][1] == 64)
         assert any(re.search("e4m3|f8|fp8", each) for each in in_prompts.matrix_instructions) == bool(forced)
     report = command("eval", "compare", tmp_path / "bf16", tmp_path / "ptpc").out
     print(report)
@@ -94,7 +94,7 @@ def test_the_jitted_loop_answers(command_buffers, monkeypatch):
     assert prompter.tokenizer.decode(output.token_ids[0, : output.lengths[0]]).endswith("</think>The sum is 623.")
 
 
-@pytest.mark.parametrize("shape", [Shape(64, 16, 4), Shape(8192, 16, None)], ids=["decode", "prefill"])
+@pytest.mark.parametrize("shape", [StepShape(64, 16, 4), StepShape(8192, 16, None)], ids=["decode", "prefill"])
 def test_a_compiled_step_copies_no_stack_and_sorts_nothing(shape):
     speculation = {"method": "mtp", "num_speculative_tokens": 3}
     options = EngineOptions(

@@ -7,7 +7,7 @@ import pytest
 import glmjax
 from glmjax.doctor.programs import declare_for, step_launches
 from glmjax.engine.options import EngineOptions
-from glmjax.engine.sizing import Shape
+from glmjax.engine.sizing import StepShape
 from glmjax.model.batch import Batch
 from tests.checkpoints import DATA
 
@@ -54,6 +54,6 @@ def test_a_decode_step_past_the_threshold_takes_no_quick_all_reduce(tmp_path):
     (tmp_path / "sharding.yaml").write_text(TP + "quick_all_reduce: {codec: int8}")
     drafts = {"method": "mtp", "num_speculative_tokens": 3}
     options = EngineOptions(shape="glm-5.3", layers=1, sharding=tmp_path / "sharding.yaml", speculative_config=drafts)
-    shapes = [Shape(256, 64, 4), Shape(256, 64, None)]
+    shapes = [StepShape(256, 64, 4), StepShape(256, 64, None)]
     launches = step_launches(*declare_for(options, "gfx950"), shapes)
     assert {shape for shape, launch in launches if launch.name == "codec_kernel"} == {shapes[1]}

@@ -13,7 +13,7 @@ import pallas_kernels
 from glmjax.doctor.builds import TARGETS, build_all
 from glmjax.doctor.programs import declare_for, step_launches, traced_step
 from glmjax.engine.options import EngineOptions
-from glmjax.engine.sizing import Shape, bytes_per_page, choose_sizes, scratch_bytes
+from glmjax.engine.sizing import StepShape, bytes_per_page, choose_sizes, scratch_bytes
 from glmjax.errors import InputError
 from pallas_kernels.backend import BFLOAT16, FP8_OCP
 from pallas_kernels.launcher.spec import Constant
@@ -21,7 +21,7 @@ from pallas_kernels.stacks import MatrixRef
 from pallas_kernels.tiles import SHAPES, bundled_tables
 from tests.models import abstract_rank
 
-PREFILL = Shape(8192, 64, None)
+PREFILL = StepShape(8192, 64, None)
 PRODUCTS = {"linear_kernel", "swiglu_kernel", "expert_down_kernel"}
 DRAFTS = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 4}}
 PTPC = {"kda_ptpc": "qkv_proj,f_a_proj,g_a_proj,o_proj"}
@@ -84,7 +84,7 @@ def quick_sharding(tmp_path):
 
 
 def test_a_decode_step_builds_for_gfx950_on_scaled_and_fp8_instructions():
-    builds = check_builds("gfx950", *rank("gfx950", **MXFP4), [Shape(16, 16, 1)])
+    builds = check_builds("gfx950", *rank("gfx950", **MXFP4), [StepShape(16, 16, 1)])
     used = {instruction for build in builds for instruction in build.matrix_instructions}
     assert {"v_mfma_scale_f32_16x16x128_f8f6f4", "v_mfma_f32_16x16x128_f8f6f4"} <= used
 
@@ -111,8 +111,8 @@ def test_the_quick_all_reduce_builds(quick_sharding):
 
 def test_those_programs_hold_every_kernel(quick_sharding):
     models = rank("gfx950", sharding=quick_sharding), rank("gfx950", **FLASH, **DRAFTS), rank("gfx950", **FLASH, **PTPC)
-    steps = [PREFILL, Shape(64, 16, None)]
-    launches = [*(step_launches(*model, steps) for model in models), step_launches(*models[0], [Shape(1, 1, 1)])]
+    steps = [PREFILL, StepShape(64, 16, None)]
+    launches = [*(step_launches(*model, steps) for model in models), step_launches(*models[0], [StepShape(1, 1, 1)])]
     launched = {launch.name for each in launches for _, launch in each}
     assert launched == all_kernels() - {"quantize_kernel"}
 
@@ -179,14 +179,14 @@ def test_ptpc_quantises_once_for_one_packed_product_whose_results_are_read_in_pl
 
 def test_decoding_under_ptpc_launches_what_it_does_without():
     with_ptpc, without = (
-        [launch for _, launch in step_launches(*rank("gfx950", **FLASH, **options), [Shape(64, 64, 1)])]
+        [launch for _, launch in step_launches(*rank("gfx950", **FLASH, **options), [StepShape(64, 64, 1)])]
         for options in (PTPC, {})
     )
     assert with_ptpc == without
 
 
 def test_a_decode_step_sorts_nothing():
-    primitives = set(re.findall(r"= (\w+)\[", str(traced_step(*rank("sm_90"), Shape(16, 16, 1)).jaxpr)))
+    primitives = set(re.findall(r"= (\w+)\[", str(traced_step(*rank("sm_90"), StepShape(16, 16, 1)).jaxpr)))
     assert {"triton_launch", "argmax"} <= primitives
     assert not {"sort", "top_k", "approx_top_k"} & primitives
 

@@ -13,9 +13,9 @@ from glmjax.bench.timing import Profile
 from glmjax.doctor.builds import build_all
 from glmjax.doctor.programs import declare_for, step_launches
 from glmjax.engine.options import EngineOptions
-from glmjax.engine.sizing import Shape
+from glmjax.engine.sizing import StepShape
 
-STEPS = [Shape(8192, 1, None), *(Shape(batch, batch, 1) for batch in studies.BATCHES)]
+STEPS = [StepShape(8192, 1, None), *(StepShape(batch, batch, 1) for batch in studies.BATCHES)]
 
 
 def timing(seconds, **fields):

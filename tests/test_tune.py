@@ -13,7 +13,7 @@ from glmjax.bench import timing
 from glmjax.checkpoint.loading import declare_one_rank
 from glmjax.checkpoint.options import ModelOptions
 from glmjax.checkpoint.tile_files import tuned_table_path
-from glmjax.engine.sizing import Shape, Sizes
+from glmjax.engine.sizing import Sizes, StepShape
 from glmjax.tune import run, search
 from glmjax.tune.outcome import Outcome
 from glmjax.tune.run import Tuning, winning_window
@@ -100,7 +100,7 @@ def test_dense_attention_is_kept_where_it_pays_though_it_loses_in_the_largest_st
     monkeypatch.setattr(Tuning, "_trial", lambda self, name, shape, context: context)
     monkeypatch.setattr(run, "measure", lambda context, _: (1, 0.5 if 16 <= context <= 32 else 2))
     tuning = Tuning(declared(), Sizes(64, 2, 64, 0, 4), context=64, path=path)
-    (line,) = tuning._find_dense("mla_0", [Shape(tokens, 2, None) for tokens in (4, 8, 16, 32, 64)])
+    (line,) = tuning._find_dense("mla_0", [StepShape(tokens, 2, None) for tokens in (4, 8, 16, 32, 64)])
     tuning._keep([Rule.for_shape("group_by_expert", {"tokens": 4, "weight_bits": 4}, {"block_m": 8, "scan": 64})])
 
     backend = declared(tile_table=path).runtime.backend
@@ -114,7 +114,7 @@ def test_dense_attention_is_kept_where_it_pays_though_it_loses_in_the_largest_st
 
 
 def test_steps_larger_than_those_tuned_keep_their_dense_attention_and_ptpc(tmp_path, monkeypatch):
-    path, shapes = tmp_path / "tiles.yaml", [Shape(tokens, 2, None) for tokens in (8, 16)]
+    path, shapes = tmp_path / "tiles.yaml", [StepShape(tokens, 2, None) for tokens in (8, 16)]
     older = "{from_tokens: 8, most_keys: 999, keys_per_query: 6}"
     path.write_text(f"format_version: 1\noperations:\n  dense_prompts: [{older}]")
     monkeypatch.setattr(run, "with_random_weights", lambda model: model)
@@ -146,7 +146,7 @@ def test_every_kind_of_block_is_tuned_and_the_table_loads(tmp_path, monkeypatch)
     monkeypatch.setattr(timing, "kernel_seconds", lambda runs: {n: Counter(k=0.9 ** next(ticks)) for n in runs})
     monkeypatch.setattr(search, "_neighbours", lambda rule: [*neighbours(rule)][: rule.operation == "expert_down"])
     tuning = Tuning(declared(), Sizes(64, 2, 16, 0, 4), context=64, path=tmp_path / "tiles.yaml")
-    lines = list(tuning.run(["moe", "dense", "mla", "kda"], [Shape(2, 2, 1), Shape(16, 2, None)], rounds=1))
+    lines = list(tuning.run(["moe", "dense", "mla", "kda"], [StepShape(2, 2, 1), StepShape(16, 2, None)], rounds=1))
     assert {line.partition("_")[0] for line in lines} == {"moe", "dense", "mla", "kda"}
 
     runtime = declared(tile_table=tmp_path / "tiles.yaml", kda_ptpc="o_proj").runtime

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 from triton.compiler import CompiledKernel
 
-from glmjax.engine.sizing import Shape
+from glmjax.engine.sizing import StepShape
 from glmjax.progress import item_progress
 from pallas_kernels.launcher import compiler
 from pallas_kernels.launcher.spec import Launch, Specialization
@@ -44,7 +44,7 @@ class Build:
         return self.specialization.kernel.__name__
 
 
-def build_all(launches: Iterable[tuple[Shape, Launch]]) -> list[Build]:
+def build_all(launches: Iterable[tuple[StepShape, Launch]]) -> list[Build]:
     """One for each distinct binary, by kernel and size of step."""
     steps: dict[Specialization, list[int]] = {}
     for shape, launch in launches:

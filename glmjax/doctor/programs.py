@@ -8,7 +8,7 @@ import numpy as np
 
 from glmjax.checkpoint import loading
 from glmjax.engine.options import EngineOptions
-from glmjax.engine.sizing import AMPLE_BYTES, Shape, Sizes, choose_sizes
+from glmjax.engine.sizing import AMPLE_BYTES, Sizes, StepShape, choose_sizes
 from glmjax.engine.step import SequenceInputs, empty_state, step
 from glmjax.model.decoder import Decoder
 from pallas_kernels.launcher.call import launches_in
@@ -22,12 +22,12 @@ def declare_for(options: EngineOptions, architecture: str) -> tuple[Decoder, Siz
     return declared.with_shapes(), sizes
 
 
-def traced_step(model: Decoder, sizes: Sizes, shape: Shape) -> Any:
+def traced_step(model: Decoder, sizes: Sizes, shape: StepShape) -> Any:
     state = jax.eval_shape(lambda: empty_state(model, sizes))
     inputs = np.zeros(shape.tokens, np.int32), np.zeros((len(SequenceInputs._fields), shape.sequences), np.int32)
     return jax.jit(step, static_argnums=5, donate_argnums=(1, 2)).trace(model, *state, *inputs, shape.per_sequence)
 
 
-def step_launches(model: Decoder, sizes: Sizes, shapes: list[Shape]) -> Iterator[tuple[Shape, Launch]]:
+def step_launches(model: Decoder, sizes: Sizes, shapes: list[StepShape]) -> Iterator[tuple[StepShape, Launch]]:
     for shape in shapes:
         yield from ((shape, launch) for launch in launches_in(traced_step(model, sizes, shape).jaxpr.jaxpr))

@@ -15,7 +15,7 @@ from glmjax import compiling, platform
 from glmjax.engine import scheduler
 from glmjax.engine import step as device
 from glmjax.engine.scheduler import Work
-from glmjax.engine.sizing import Shape, Sizes
+from glmjax.engine.sizing import Sizes, StepShape
 from glmjax.engine.step import FROM_DEVICE, Scores, StepOutputs
 from glmjax.model.decoder import Decoder
 from glmjax.progress import item_progress
@@ -60,13 +60,13 @@ class Runner:
         in_place = {"static_argnums": 5, "donate_argnums": (1, 2, 3), "keep_unused": True}
         self._step = jit(with_model(device.step_in_place), (cache, whole, results), **in_place)
         self._empty_results = jit(functools.partial(StepOutputs.empty, model, sizes), results, static_argnums=0)
-        self._results: dict[Shape, StepOutputs] = {}
+        self._results: dict[StepShape, StepOutputs] = {}
         self._host = SingleDeviceSharding(model.runtime.layout.mesh.local_devices[0], memory_kind="pinned_host")
         self._score = jit(with_model(device.score), static_argnums=3)
         self._reset_state = jit(device.reset_state, donate_argnums=0)
         self._copy_in_cache = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
         self._take_rows = jit(lambda hidden, rows: hidden[rows])
-        self._programs: dict[Shape, Any] = {}
+        self._programs: dict[StepShape, Any] = {}
         empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
         self.cache, self.states = platform.allocate("the cache", empty_state)
         self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)
@@ -88,7 +88,7 @@ class Runner:
             hidden = self._run(shape, []).hidden
             jax.block_until_ready([self.score(hidden, [0], [0], with_top) for with_top in (False, True)])
 
-    def program(self, shape: Shape) -> Any:
+    def program(self, shape: StepShape) -> Any:
         if shape not in self._programs:
             arguments = self._weights, self.cache, self.states, self._empty_results.eval_shape(shape)
             self._programs[shape] = self._step.lower(*arguments, self._inputs(shape, [], []), shape).compile()
@@ -125,7 +125,7 @@ class Runner:
             for block_rows, block_targets in zip(*blocks.reshape(2, -1, SCORED_ROWS), strict=True)
         ]
 
-    def _run(self, shape: Shape, step: Sequence[Work]) -> Queued:
+    def _run(self, shape: StepShape, step: Sequence[Work]) -> Queued:
         offsets = []
         free = [Offsets(rank * shape.sequences, rank * shape.tokens) for rank in range(self._sizes.ranks)]
         for work in step:
@@ -149,7 +149,9 @@ class Runner:
         indices[:, rank] = source, target
         self.cache = self._copy_in_cache(self._weights, self.cache, *indices)
 
-    def _inputs(self, shape: Shape, step: Sequence[Work], offsets: Sequence[Offsets]) -> Int32[np.ndarray, " inputs"]:
+    def _inputs(
+        self, shape: StepShape, step: Sequence[Work], offsets: Sequence[Offsets]
+    ) -> Int32[np.ndarray, " inputs"]:
         sizes = self._sizes
         token_ids = np.zeros(sizes.ranks * shape.tokens, np.int32)
         input_rows = np.zeros((len(device.SequenceInputs._fields), sizes.ranks * shape.sequences), np.int32)

@@ -24,7 +24,7 @@ _SNAPSHOT_SHARE = 0.25  # of the cache's memory, by default
 _RETAINED = 4  # a pool of more than this many times what can run at once is not worth its memory
 
 
-class Shape(NamedTuple):
+class StepShape(NamedTuple):
     """Of each rank's part of a step."""
 
     tokens: int
@@ -52,11 +52,11 @@ class Sizes:
     def cache_tokens(self) -> int:
         return self.ranks * self.pages * PAGE_SIZE
 
-    def step_shapes(self, growth: int = 2) -> list[Shape]:
+    def step_shapes(self, growth: int = 2) -> list[StepShape]:
         """What steps are padded to."""
         rows = 1 + self.drafts
-        decode = [Shape(n * rows, n, rows) for n in _ladder(1, self.max_sequences, growth)]
-        return decode + [Shape(n, min(n, self.max_sequences), None) for n in _ladder(64, self.token_budget, growth)]
+        decode = [StepShape(n * rows, n, rows) for n in _ladder(1, self.max_sequences, growth)]
+        return decode + [StepShape(n, min(n, self.max_sequences), None) for n in _ladder(64, self.token_budget, growth)]
 
     def state_row(self, rank: int, state_index: int) -> int:
         return rank * (self.max_sequences + 1) + state_index

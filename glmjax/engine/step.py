@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
-from glmjax.engine.sizing import Shape, Sizes
+from glmjax.engine.sizing import Sizes, StepShape
 from glmjax.engine.speculation import count_accepted, draft_tokens
 from glmjax.model.batch import Batch
 from glmjax.model.cache import Cache
@@ -75,7 +75,7 @@ class StepOutputs(NamedTuple):
     hidden: Float[Array, "tokens hidden"]
 
     @classmethod
-    def empty(cls, model: Decoder, sizes: Sizes, shape: Shape) -> "StepOutputs":
+    def empty(cls, model: Decoder, sizes: Sizes, shape: StepShape) -> "StepOutputs":
         sampled = jnp.zeros((sizes.ranks * shape.sequences, 2 * (1 + sizes.drafts) + 1), jnp.int32)
         hidden = jnp.zeros((sizes.ranks * shape.tokens, model.config.hidden_size), model.runtime.backend.dtype)
         return cls(sampled, hidden)
@@ -112,7 +112,7 @@ def step_in_place(
     states: SequenceStates,
     _earlier: StepOutputs,
     inputs: Int32[Array, " inputs"],
-    shape: Shape,
+    shape: StepShape,
 ) -> tuple[Cache, SequenceStates, StepOutputs]:
     """`step` as the host calls it: one copy each way, and results that take the place of the earlier ones.
 

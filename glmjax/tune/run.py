@@ -11,7 +11,7 @@ import jax
 from glmjax import installation
 from glmjax.checkpoint.synthetic import with_random_weights
 from glmjax.checkpoint.tile_files import under_file
-from glmjax.engine.sizing import Shape, Sizes
+from glmjax.engine.sizing import Sizes, StepShape
 from glmjax.model.attention import SparseAttention
 from glmjax.model.decoder import Decoder
 from glmjax.model.kda import DeltaAttention
@@ -40,7 +40,7 @@ class Tuning:
         self._done: set[tuple[object, ...]] = set()
         self._keep([])
 
-    def run(self, kinds: Sequence[str], shapes: Sequence[Shape], rounds: int) -> Iterator[str]:
+    def run(self, kinds: Sequence[str], shapes: Sequence[StepShape], rounds: int) -> Iterator[str]:
         """Yields a line for each result."""
         prompts = [shape for shape in shapes if shape.per_sequence is None]
         for name, stack in self._model.stacks.items():
@@ -59,7 +59,9 @@ class Tuning:
             if isinstance(stack, SparseAttention) and prompts:
                 yield from self._find_dense(name, prompts)
 
-    def _tune(self, name: str, shape: Shape, rounds: int, *, ptpc: bool = False, dense: bool = False) -> Iterator[str]:
+    def _tune(
+        self, name: str, shape: StepShape, rounds: int, *, ptpc: bool = False, dense: bool = False
+    ) -> Iterator[str]:
         """The optional paths are forced on or off. Where they pay is found afterwards."""
         trial = self._trial(name, shape)
         runtime = self._dense_up_to(max(self._context, shape.tokens) if dense else 1, shape)
@@ -74,7 +76,7 @@ class Tuning:
             before, after = found.seconds_before * 1e6, found.seconds * 1e6
             yield f"{name:8}{shape.tokens:6} tokens, {step:14}{before:9.1f} us ->{after:9.1f} us"
 
-    def _find_fusion(self, name: str, bits: int, shapes: Sequence[Shape]) -> str:
+    def _find_fusion(self, name: str, bits: int, shapes: Sequence[StepShape]) -> str:
         def rule(tokens: int) -> Rule:
             return Rule.for_shape("fuse_shared_expert", {"weight_bits": bits}, {"from_tokens": tokens})
 
@@ -87,7 +89,7 @@ class Tuning:
         self._keep([rule(first)])
         return f"{name:8}the shared expert is fused from {first} tokens on"
 
-    def _find_ptpc(self, name: str, shapes: Sequence[Shape]) -> Iterator[str]:
+    def _find_ptpc(self, name: str, shapes: Sequence[StepShape]) -> Iterator[str]:
         windows = PTPCWindows(), PTPCWindows(_ALWAYS, _NEVER), PTPCWindows(_NEVER, _ALWAYS)
         choices = [replace(self._runtime, ptpc=each) for each in windows]
         times = {shape.tokens: measure(self._trial(name, shape), choices) for shape in shapes}
@@ -101,7 +103,7 @@ class Tuning:
             self._keep([Rule.for_shape(operation, {"heads": heads}, window)])
             yield f"{name:8}{operation} is " + (f"faster from {first} to {last} tokens" if last else "never faster")
 
-    def _find_dense(self, name: str, shapes: Sequence[Shape]) -> Iterator[str]:
+    def _find_dense(self, name: str, shapes: Sequence[StepShape]) -> Iterator[str]:
         """Tries a whole prompt in each size of step, and then the largest step in ever longer contexts."""
         largest, limit = max(shapes), self._model.config.max_position_embeddings
         rule = self._dense_rule(largest)
@@ -109,7 +111,7 @@ class Tuning:
         steps |= {largest.tokens << doubled: largest for doubled in range(rule["keys_per_query"].bit_length())}
         steps[largest.tokens * rule["keys_per_query"]] = largest
 
-        def pays(context: int, shape: Shape) -> bool:
+        def pays(context: int, shape: StepShape) -> bool:
             choices = [self._dense_up_to(keys, shape) for keys in (1, context)]
             gathered, dense = measure(self._trial(name, shape, context), choices)
             return dense < (1 - NOISE) * gathered
@@ -120,15 +122,15 @@ class Tuning:
             self._keep([Rule("dense_prompts", (("tokens", largest.tokens),), tuple(rule.items()))])
             yield f"{name:8}dense attention is " + (f"faster from {first} to {last} tokens" if last else "never faster")
 
-    def _dense_rule(self, shape: Shape) -> dict[str, int]:
+    def _dense_rule(self, shape: StepShape) -> dict[str, int]:
         heads = self._model.config.num_attention_heads // self._runtime.layout.ways("heads")
         return dict(self._runtime.backend.tiles("dense_prompts", tokens=shape.tokens, heads=heads))
 
-    def _dense_up_to(self, keys: int, shape: Shape) -> Runtime:
+    def _dense_up_to(self, keys: int, shape: StepShape) -> Runtime:
         tiles = self._dense_rule(shape) | {"most_keys": keys, "keys_per_query": keys}
         return with_rules(self._runtime, [Rule("dense_prompts", (), tuple(tiles.items()))])
 
-    def _trial(self, name: str, shape: Shape, context: int | None = None) -> Trial:
+    def _trial(self, name: str, shape: StepShape, context: int | None = None) -> Trial:
         return Trial(self._model, name, shape, context or self._context, self._sizes.drafts)
 
     def _keep(self, rules: Sequence[Rule]) -> None:

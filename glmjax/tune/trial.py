@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int32
 from glmjax import compiling
 from glmjax.bench.inputs import random_batch, with_random_pages
 from glmjax.checkpoint.synthetic import uniform_noise
-from glmjax.engine.sizing import Shape
+from glmjax.engine.sizing import StepShape
 from glmjax.errors import first_line
 from glmjax.model.attention import SparseAttention
 from glmjax.model.batch import Batch, Step
@@ -48,7 +48,7 @@ class _Listener(TileTable):
 
 
 class Trial:
-    def __init__(self, model: Decoder, stack: str, shape: Shape, context: int, drafts: int) -> None:
+    def __init__(self, model: Decoder, stack: str, shape: StepShape, context: int, drafts: int) -> None:
         """The first entry of `stack` runs. A prompt is one sequence, which ends at `context` if it is shorter."""
         config, decoding = model.config, shape.per_sequence is not None
         sequences, context = (shape.sequences, context) if decoding else (1, max(context, shape.tokens))
