@@ -5,18 +5,19 @@ import time
 from typing import Any
 
 from glmjax.bench.serving import Trace, Workload
-from glmjax.client import Server, ServerError, Session, expecting
+from glmjax.client import ServerClient, ServerError, Session, expecting
 from glmjax.params import SamplingParams
 from glmjax.progress import Advance
 
 _log = logging.getLogger(__name__)
 _BYTE_TOKENS = 256
+_DRAFTS, _ACCEPTED = "vllm:spec_decode_num_drafts_total", "vllm:spec_decode_num_accepted_tokens_total"
 # No route gives the vocabulary's size, and a probe past its end can crash a server. Rare words have high ids.
 _RARE_WORDS = "Look up the value: zebra quartz rhubarb xylophone Zürich привет мир 人工智能 麒麟 こんにちは 2718"
 
 
 class ServerTarget:
-    def __init__(self, server: Server, workload: Workload) -> None:
+    def __init__(self, server: ServerClient, workload: Workload) -> None:
         workload.check_fits(server.max_model_len)
         self._server = server
         try:
@@ -52,8 +53,8 @@ class ServerTarget:
         return traces
 
     def draft_counts(self) -> tuple[float, float]:
-        counter = self._server.counter
-        return counter("vllm:spec_decode_num_drafts_total"), counter("vllm:spec_decode_num_accepted_tokens_total")
+        totals = self._server.metrics()
+        return totals.get(_DRAFTS, 0), totals.get(_ACCEPTED, 0)
 
 
 async def _follow(session: Session, body: dict[str, Any], trace: Trace) -> None:

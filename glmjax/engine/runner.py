@@ -1,4 +1,4 @@
-"""The host's side of the device: owns the cache and the slots, pads work to a few shapes, and queues it."""
+"""The host's side of the device: owns the cache and the sequences' states, pads work to a few shapes, and queues it."""
 
 import functools
 from collections import Counter
@@ -15,8 +15,8 @@ from glmjax import compiling, platform
 from glmjax.engine import scheduler
 from glmjax.engine import step as device
 from glmjax.engine.scheduler import Work
-from glmjax.engine.sizing import Shape, Sizes
-from glmjax.engine.step import FROM_DEVICE, Results, Scores
+from glmjax.engine.sizing import Sizes, StepShape
+from glmjax.engine.step import FROM_DEVICE, Scores, StepOutputs
 from glmjax.model.decoder import Decoder
 from glmjax.progress import item_progress
 from glmjax.sampling import GENERATED, IN_PROMPT, OPTIONS, Sampler
@@ -24,7 +24,7 @@ from glmjax.sampling import GENERATED, IN_PROMPT, OPTIONS, Sampler
 SCORED_ROWS = 64  # at a time
 
 
-class Place(NamedTuple):
+class Offsets(NamedTuple):
     """Where a sequence stands in a step's arrays."""
 
     sequence: int
@@ -36,7 +36,7 @@ class Queued(NamedTuple):
 
     sampled: Int32[Array, "sequences columns"]  # in the host's memory, for `Sampled.unpack`
     hidden: Float[Array, "tokens hidden"]  # until the next step is queued
-    places: list[Place]
+    offsets: list[Offsets]
 
 
 class Runner:
@@ -56,19 +56,19 @@ class Runner:
             run.__name__ = function.__name__
             return run
 
-        results = Results._make([whole, model.runtime.layout.sharding("sequences")])
+        results = StepOutputs._make([whole, model.runtime.layout.sharding("sequences")])
         in_place = {"static_argnums": 5, "donate_argnums": (1, 2, 3), "keep_unused": True}
         self._step = jit(with_model(device.step_in_place), (cache, whole, results), **in_place)
-        self._empty_results = jit(functools.partial(Results.empty, model, sizes), results, static_argnums=0)
-        self._results: dict[Shape, Results] = {}
+        self._empty_results = jit(functools.partial(StepOutputs.empty, model, sizes), results, static_argnums=0)
+        self._results: dict[StepShape, StepOutputs] = {}
         self._host = SingleDeviceSharding(model.runtime.layout.mesh.local_devices[0], memory_kind="pinned_host")
         self._score = jit(with_model(device.score), static_argnums=3)
-        self._open_slot = jit(device.open_slot, donate_argnums=0)
-        self._copy_slot = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
+        self._reset_state = jit(device.reset_state, donate_argnums=0)
+        self._copy_in_cache = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
         self._take_rows = jit(lambda hidden, rows: hidden[rows])
-        self._programs: dict[Shape, Any] = {}
+        self._programs: dict[StepShape, Any] = {}
         empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
-        self.cache, self.slots = platform.allocate("the cache", empty_state)
+        self.cache, self.states = platform.allocate("the cache", empty_state)
         self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)
 
         # Padding wastes less on a GPU's finer ladder, and a CPU is slow to compile.
@@ -80,21 +80,21 @@ class Runner:
         with ThreadPoolExecutor() as compilers, item_progress("Compiling", len(shapes)) as advance:
             for _ in compilers.map(self.program, shapes):
                 advance(1)
-        nobody = scheduler.Sequence([], 0, slot=self._sizes.slots)
-        self.open_slot(nobody, [], [], Sampler._make([np.zeros(2, np.uint32), *np.ones(len(OPTIONS))]))
+        nobody = scheduler.Sequence([], 0, state_index=self._sizes.max_sequences)
+        self.reset_state(nobody, [], [], Sampler._make([np.zeros(2, np.uint32), *np.ones(len(OPTIONS))]))
         if self._sizes.snapshots:
-            self._copy_state(0, nobody.slot, nobody.slot)
+            self._copy_state(0, nobody.state_index, nobody.state_index)
         for shape in shapes:
             hidden = self._run(shape, []).hidden
             jax.block_until_ready([self.score(hidden, [0], [0], with_top) for with_top in (False, True)])
 
-    def program(self, shape: Shape) -> Any:
+    def program(self, shape: StepShape) -> Any:
         if shape not in self._programs:
-            arguments = self._weights, self.cache, self.slots, self._empty_results.eval_shape(shape)
+            arguments = self._weights, self.cache, self.states, self._empty_results.eval_shape(shape)
             self._programs[shape] = self._step.lower(*arguments, self._inputs(shape, [], []), shape).compile()
         return self._programs[shape]
 
-    def open_slot(
+    def reset_state(
         self, sequence: scheduler.Sequence, prompt: Sequence[int], output: Sequence[int], sampler: Sampler
     ) -> None:
         page_row = np.zeros(self._sizes.pages_per_sequence, np.int32)
@@ -103,8 +103,8 @@ class Runner:
         history[np.array(prompt, int)] = IN_PROMPT
         np.add.at(history, np.array(output, int), GENERATED)
         sampler = Sampler(sampler.key, *np.array(sampler[1:], np.float32))
-        slot = self._sizes.slot_row(sequence.rank, sequence.slot)
-        self.slots = self._open_slot(self.slots, np.int32(slot), page_row, history, sampler)
+        row = self._sizes.state_row(sequence.rank, sequence.state_index)
+        self.states = self._reset_state(self.states, np.int32(row), page_row, history, sampler)
 
     def run(self, step: Sequence[Work]) -> Queued:
         """Queues a step. Each rank's tokens are packed in the order given."""
@@ -125,39 +125,44 @@ class Runner:
             for block_rows, block_targets in zip(*blocks.reshape(2, -1, SCORED_ROWS), strict=True)
         ]
 
-    def _run(self, shape: Shape, step: Sequence[Work]) -> Queued:
-        places, free = [], [Place(rank * shape.sequences, rank * shape.tokens) for rank in range(self._sizes.ranks)]
+    def _run(self, shape: StepShape, step: Sequence[Work]) -> Queued:
+        offsets = []
+        free = [Offsets(rank * shape.sequences, rank * shape.tokens) for rank in range(self._sizes.ranks)]
         for work in step:
             rank = work.sequence.rank
-            places.append(free[rank])
-            free[rank] = Place(free[rank].sequence + 1, free[rank].first_row + work.count)
+            offsets.append(free[rank])
+            free[rank] = Offsets(free[rank].sequence + 1, free[rank].first_row + work.count)
             if work.restore is not None:
-                self._copy_state(rank, work.restore, work.sequence.slot)
-        program, inputs = self.program(shape), self._inputs(shape, step, places)
+                self._copy_state(rank, work.restore, work.sequence.state_index)
+        program, inputs = self.program(shape), self._inputs(shape, step, offsets)
         results = self._results.pop(shape, None) or self._empty_results(shape)
-        self.cache, self.slots, results = program(self._weights, self.cache, self.slots, results, inputs)
+        self.cache, self.states, results = program(self._weights, self.cache, self.states, results, inputs)
         self._results[shape], sampled = results, jax.device_put(results.sampled.addressable_data(0), self._host)
         for work in step:
             if work.save is not None:
-                self._copy_state(work.sequence.rank, work.sequence.slot, work.save)
-        return Queued(sampled, results.hidden, places)
+                self._copy_state(work.sequence.rank, work.sequence.state_index, work.save)
+        return Queued(sampled, results.hidden, offsets)
 
     def _copy_state(self, rank: int, source: int, target: int) -> None:
-        slots = np.full((2, self._sizes.ranks), self._sizes.slots, np.int32)  # the other ranks copy their padding slot
-        slots[:, rank] = source, target
-        self.cache = self._copy_slot(self._weights, self.cache, *slots)
+        # The other ranks copy their padding's state.
+        indices = np.full((2, self._sizes.ranks), self._sizes.max_sequences, np.int32)
+        indices[:, rank] = source, target
+        self.cache = self._copy_in_cache(self._weights, self.cache, *indices)
 
-    def _inputs(self, shape: Shape, step: Sequence[Work], places: Sequence[Place]) -> Int32[np.ndarray, " inputs"]:
+    def _inputs(
+        self, shape: StepShape, step: Sequence[Work], offsets: Sequence[Offsets]
+    ) -> Int32[np.ndarray, " inputs"]:
         sizes = self._sizes
         token_ids = np.zeros(sizes.ranks * shape.tokens, np.int32)
-        plans = np.zeros((len(device.Plan._fields), sizes.ranks * shape.sequences), np.int32)
-        plans[0] = np.repeat([sizes.slot_row(rank, sizes.slots) for rank in range(sizes.ranks)], shape.sequences)
-        for work, (index, row) in zip(step, places, strict=True):
+        input_rows = np.zeros((len(device.SequenceInputs._fields), sizes.ranks * shape.sequences), np.int32)
+        padding = [sizes.state_row(rank, sizes.max_sequences) for rank in range(sizes.ranks)]
+        input_rows[0] = np.repeat(padding, shape.sequences)
+        for work, (index, row) in zip(step, offsets, strict=True):
             sequence, past, next_token = work.sequence, FROM_DEVICE, FROM_DEVICE
             if work.start is not None:
                 past, end = work.start, work.start + work.count
                 token_ids[row : row + work.count] = sequence.tokens[past:end]
                 next_token = FROM_DEVICE if work.samples else sequence.tokens[end]
-            slot = sizes.slot_row(sequence.rank, sequence.slot)
-            plans[:, index] = slot, work.count, past, next_token, len(sequence.pages) - 1, sequence.pages[-1]
-        return np.concatenate([token_ids, plans.ravel()])
+            state_row = sizes.state_row(sequence.rank, sequence.state_index)
+            input_rows[:, index] = state_row, work.count, past, next_token, len(sequence.pages) - 1, sequence.pages[-1]
+        return np.concatenate([token_ids, input_rows.ravel()])

@@ -1,6 +1,6 @@
 """The engine's device program: run a batch, sample, check the drafts, and draft again.
 
-Each running sequence has a slot in a state that stays on the device, so a step can be queued before the host has seen
+Each running sequence has a state that stays on the device, so a step can be queued before the host has seen
 what the one before it sampled.
 """
 
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int32
 
-from glmjax.engine.sizing import Shape, Sizes
+from glmjax.engine.sizing import Sizes, StepShape
 from glmjax.engine.speculation import count_accepted, draft_tokens
 from glmjax.model.batch import Batch
 from glmjax.model.cache import Cache
@@ -23,30 +23,30 @@ from glmjax.sampling import GENERATED, OPTIONS, Sampler, sample
 FROM_DEVICE = -1
 
 
-class Slots(NamedTuple):
-    """Each rank's slots in turn. A rank's last slot belongs to no sequence. Padding uses it."""
+class SequenceStates(NamedTuple):
+    """Each rank's rows in turn. A rank's last row belongs to no sequence. Padding uses it."""
 
-    page_table: Int32[Array, "slots pages"]
-    lengths: Int32[Array, " slots"]  # tokens in the cache
-    pending: Int32[Array, "slots 1+drafts"]  # the last sampled token, then the drafts that follow it
-    history: Int32[Array, "slots vocab"]
+    page_table: Int32[Array, "states pages"]
+    lengths: Int32[Array, " states"]  # tokens in the cache
+    pending: Int32[Array, "states 1+drafts"]  # the last sampled token, then the drafts that follow it
+    history: Int32[Array, "states vocab"]
     sampler: Sampler
 
     @classmethod
-    def empty(cls, sizes: Sizes, vocab_size: int) -> "Slots":
-        rows = sizes.ranks * (sizes.slots + 1)
+    def empty(cls, sizes: Sizes, vocab_size: int) -> "SequenceStates":
+        rows = sizes.ranks * (sizes.max_sequences + 1)
 
-        def zeros(*shape: int) -> Int32[Array, "slots ..."]:
+        def zeros(*shape: int) -> Int32[Array, "states ..."]:
             return jnp.zeros((rows, *shape), jnp.int32)
 
         sampler = Sampler(zeros(2).astype(jnp.uint32), *(jnp.ones(rows, jnp.float32) for _ in OPTIONS))
         return cls(zeros(sizes.pages_per_sequence), zeros(), zeros(1 + sizes.drafts), zeros(vocab_size), sampler)
 
 
-class Plan(NamedTuple):
+class SequenceInputs(NamedTuple):
     """What the host says about each sequence of a step. It travels as the rows of one array."""
 
-    slot: Int32[Array, " sequences"]
+    state_row: Int32[Array, " sequences"]
     new_tokens: Int32[Array, " sequences"]
     past: Int32[Array, " sequences"]  # FROM_DEVICE when decoding: then the tokens come from there too
     next_token: Int32[Array, " sequences"]  # after a prompt chunk; FROM_DEVICE if it is to be sampled
@@ -70,12 +70,12 @@ class Sampled(NamedTuple):
         return cls._make([token_ids, logprobs.view(np.float32), packed[:, -1]])
 
 
-class Results(NamedTuple):
+class StepOutputs(NamedTuple):
     sampled: Int32[Array, "sequences columns"]
     hidden: Float[Array, "tokens hidden"]
 
     @classmethod
-    def empty(cls, model: Decoder, sizes: Sizes, shape: Shape) -> "Results":
+    def empty(cls, model: Decoder, sizes: Sizes, shape: StepShape) -> "StepOutputs":
         sampled = jnp.zeros((sizes.ranks * shape.sequences, 2 * (1 + sizes.drafts) + 1), jnp.int32)
         hidden = jnp.zeros((sizes.ranks * shape.tokens, model.config.hidden_size), model.runtime.backend.dtype)
         return cls(sampled, hidden)
@@ -87,54 +87,60 @@ class Scores(NamedTuple):
     top_logprobs: Float[Array, "rows top"]
 
 
-def empty_state(model: Decoder, sizes: Sizes) -> tuple[Cache, Slots]:
-    cache = model.new_cache(sizes.pages, sizes.snapshot_slots.stop, sizes.drafts)
-    return cache, Slots.empty(sizes, model.config.vocab_size)
+def empty_state(model: Decoder, sizes: Sizes) -> tuple[Cache, SequenceStates]:
+    cache = model.new_cache(sizes.pages, sizes.snapshot_indices.stop, sizes.drafts)
+    return cache, SequenceStates.empty(sizes, model.config.vocab_size)
 
 
-def open_slot(
-    state: Slots,
-    slot: Int32[Array, ""],
+def reset_state(
+    states: SequenceStates,
+    state_row: Int32[Array, ""],
     pages: Int32[Array, " pages"],
     history: Int32[Array, " vocab"],
     sampler: Sampler,
-) -> Slots:
-    return state._replace(
-        page_table=state.page_table.at[slot].set(pages),
-        history=state.history.at[slot].set(history),
-        sampler=jax.tree.map(lambda rows, value: rows.at[slot].set(value), state.sampler, sampler),
+) -> SequenceStates:
+    return states._replace(
+        page_table=states.page_table.at[state_row].set(pages),
+        history=states.history.at[state_row].set(history),
+        sampler=jax.tree.map(lambda rows, value: rows.at[state_row].set(value), states.sampler, sampler),
     )
 
 
 def step_in_place(
-    model: Decoder, cache: Cache, state: Slots, _earlier: Results, inputs: Int32[Array, " inputs"], shape: Shape
-) -> tuple[Cache, Slots, Results]:
+    model: Decoder,
+    cache: Cache,
+    states: SequenceStates,
+    _earlier: StepOutputs,
+    inputs: Int32[Array, " inputs"],
+    shape: StepShape,
+) -> tuple[Cache, SequenceStates, StepOutputs]:
     """`step` as the host calls it: one copy each way, and results that take the place of the earlier ones.
 
     XLA rewrites a command buffer when any array in it moves, and borrows the results' memory for the layers' work.
     """
-    token_ids, plan_rows = jnp.split(inputs, [model.ranks * shape.tokens])
-    plan_rows = plan_rows.reshape(len(Plan._fields), -1)
-    cache, state, sampled, hidden = step(model, cache, state, token_ids, plan_rows, shape.per_sequence)
-    return cache, state, Results(sampled.pack(), hidden)
+    token_ids, input_rows = jnp.split(inputs, [model.ranks * shape.tokens])
+    input_rows = input_rows.reshape(len(SequenceInputs._fields), -1)
+    cache, states, sampled, hidden = step(model, cache, states, token_ids, input_rows, shape.per_sequence)
+    return cache, states, StepOutputs(sampled.pack(), hidden)
 
 
 def step(
     model: Decoder,
     cache: Cache,
-    state: Slots,
+    states: SequenceStates,
     token_ids: Int32[Array, " tokens"],
-    plan_rows: Int32[Array, "6 sequences"],
+    input_rows: Int32[Array, "6 sequences"],
     per_sequence: int | None,
-) -> tuple[Cache, Slots, Sampled, Float[Array, "tokens hidden"]]:
-    plan, drafts = Plan(*plan_rows), state.pending.shape[1] - 1
-    decoding, samples = plan.past == FROM_DEVICE, plan.next_token == FROM_DEVICE
-    page_table = state.page_table.at[plan.slot, plan.last_page_index].set(plan.last_page)
-    pending, sampler = state.pending[plan.slot], jax.tree.map(lambda rows: rows[plan.slot], state.sampler)
+) -> tuple[Cache, SequenceStates, Sampled, Float[Array, "tokens hidden"]]:
+    given, drafts = SequenceInputs(*input_rows), states.pending.shape[1] - 1
+    own_rows = given.state_row
+    decoding, samples = given.past == FROM_DEVICE, given.next_token == FROM_DEVICE
+    page_table = states.page_table.at[own_rows, given.last_page_index].set(given.last_page)
+    pending, sampler = states.pending[own_rows], jax.tree.map(lambda rows: rows[own_rows], states.sampler)
 
-    past = jnp.where(decoding, state.lengths[plan.slot], plan.past)
-    state_slots = plan.slot % (len(page_table) // model.ranks)
-    batch = Batch(token_ids, plan.new_tokens, past, page_table[plan.slot], per_sequence, state_slots, model.ranks)
+    past = jnp.where(decoding, states.lengths[own_rows], given.past)
+    state_indices = own_rows % (len(page_table) // model.ranks)
+    batch = Batch(token_ids, given.new_tokens, past, page_table[own_rows], per_sequence, state_indices, model.ranks)
     batch = batch.with_tokens(_place(token_ids, batch.starts, pending, decoding))
     if per_sequence is None:
         batch = batch.with_decoding(decoding, 1 + drafts)
@@ -142,8 +148,8 @@ def step(
 
     # A decoding sequence is sampled after its last token and after each draft; a prompt chunk, after its last token.
     first_row = jnp.where(decoding, batch.starts, batch.last_rows)
-    first_position = past + jnp.where(decoding, 1, plan.new_tokens)
-    tokens, logprobs = _sample(model, hidden, first_row, first_position, pending, sampler, state.history[plan.slot])
+    first_position = past + jnp.where(decoding, 1, given.new_tokens)
+    tokens, logprobs = _sample(model, hidden, first_row, first_position, pending, sampler, states.history[own_rows])
     accepted = jnp.where(decoding, count_accepted(pending[:, 1:], tokens), 0)
     lengths = first_position + accepted
     last_token = jnp.take_along_axis(tokens, accepted[:, None], axis=1)
@@ -153,21 +159,21 @@ def step(
         cache = model.keep(batch, lengths - past, cache)
         following = jnp.roll(batch.token_ids, -1)
         following = _place(following, batch.starts, tokens, decoding)
-        after_chunk = jnp.where(samples, tokens[:, 0], plan.next_token)[:, None]
-        following = _place(following, batch.last_rows, after_chunk, ~decoding & (plan.new_tokens > 0))
+        after_chunk = jnp.where(samples, tokens[:, 0], given.next_token)[:, None]
+        following = _place(following, batch.last_rows, after_chunk, ~decoding & (given.new_tokens > 0))
         drafted, cache = draft_tokens(
             model, batch.with_tokens(following), hidden, cache, first_row + accepted, lengths, sampler, drafts
         )
         pending = jnp.concatenate([last_token, drafted], axis=1)
 
     emitted = samples[:, None] & (jnp.arange(1 + drafts) <= accepted[:, None])
-    state = state._replace(
+    states = states._replace(
         page_table=page_table,
-        lengths=state.lengths.at[plan.slot].set(lengths),
-        pending=state.pending.at[plan.slot].set(pending),
-        history=state.history.at[plan.slot[:, None], tokens].add(GENERATED * emitted),
+        lengths=states.lengths.at[own_rows].set(lengths),
+        pending=states.pending.at[own_rows].set(pending),
+        history=states.history.at[own_rows[:, None], tokens].add(GENERATED * emitted),
     )
-    return cache, state, Sampled(tokens, logprobs, accepted + 1), hidden
+    return cache, states, Sampled(tokens, logprobs, accepted + 1), hidden
 
 
 def score(
