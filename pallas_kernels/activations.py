@@ -64,13 +64,8 @@ class Activations:
             return self
         tokens, width = self.shape
         forms = Forms(wide=False, group=WHOLE)
-        out = launch(
-            backend,
-            quantize_kernel,
-            (tokens,),
-            backend.tiles("rms_norm", tokens=tokens, width=width),
-            x=self.wide,
-            out=forms.outputs(backend, tokens, width),
+        out = launch(backend, quantize_kernel, (tokens,), backend.tiles("rms_norm", tokens=tokens, width=width))(
+            x=self.wide, out=forms.outputs(backend, tokens, width)
         )["out"]
         return Activations(self.wide, out.codes, out.scales)
 

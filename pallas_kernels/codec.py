@@ -46,11 +46,7 @@ def recode(backend: Backend, terms: Shaped[Array, "terms blocks _"], bits: int, 
 @recode.register("triton")
 def _triton(backend: Backend, terms: Shaped[Array, "terms blocks _"], bits: int, *, encoded: bool) -> Array:
     (count, blocks, _), tiles = terms.shape, backend.tiles("codec")
-    return launch(
-        backend,
-        codec_kernel,
-        (triton.cdiv(blocks, tiles["block_m"]),),
-        tiles,
+    return launch(backend, codec_kernel, (triton.cdiv(blocks, tiles["block_m"]),), tiles)(
         terms=terms,
         out=Output((blocks, block_bytes(bits)), jnp.uint8) if encoded else Output((blocks, BLOCK), backend.dtype),
         blocks=np.int32(blocks),

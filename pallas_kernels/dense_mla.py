@@ -86,11 +86,7 @@ def _triton(
     heads = HeadSizes(count, width - rope, rope, kv_b.inputs, values.shape[1] // count)
     forms = Forms() if values.codes is None else forms
     tiles = backend.tiles("dense_mla", tokens=tokens, heads=count)
-    results = launch(
-        backend,
-        dense_mla_kernel,
-        (count, len(dense.tiles)),
-        tiles,
+    results = launch(backend, dense_mla_kernel, (count, len(dense.tiles)), tiles)(
         queries=queries,
         absorbed=absorbed,
         query_tiles=dense.tiles,
@@ -112,11 +108,8 @@ def _expand_keys(
 ) -> Float[Array, "keys heads*(nope+value)+rope"]:
     """Garbage past the last dense prompt."""
     tiles, keys, rope = backend.tiles("expand_keys", tokens=len(dense.rows)), len(dense.key_slots), heads.ROPE
-    return launch(
-        backend,
-        expand_keys_kernel,
-        (triton.cdiv(kv_b.outputs, tiles["block_n"]) + (rope > 0), triton.cdiv(keys, tiles["block_m"])),
-        tiles,
+    grid = triton.cdiv(kv_b.outputs, tiles["block_n"]) + (rope > 0), triton.cdiv(keys, tiles["block_m"])
+    return launch(backend, expand_keys_kernel, grid, tiles)(
         key_slots=dense.key_slots,
         cache=cache.ref(),
         weights=Typed(kv_b.dequantize(backend.dtype), backend.dtype),  # small, and read by every tile of keys

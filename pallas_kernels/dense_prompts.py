@@ -113,11 +113,7 @@ def _triton(
     pool: int,
 ) -> Int32[Array, "tokens reach/32"]:
     page_positions, lengths, tokens = _page_positions(dense, cache), lengths * dense.rows, len(selected)
-    return launch(
-        backend,
-        mask_kernel,
-        (tokens,),
-        {},
+    return launch(backend, mask_kernel, (tokens,), {})(
         selected=selected,
         lengths=lengths,
         page_positions=page_positions,

@@ -49,11 +49,7 @@ def _triton_expert_down(
     hidden_ref = hidden.made_for(backend, down.format).ref(backend)
     if groups.block_size == 1:
         tiles = backend.tiles("down_and_sum", inputs=down.inputs, weight_bits=down.format.bits)
-        return launch(
-            backend,
-            down_and_sum_kernel,
-            (triton.cdiv(down.outputs, tiles["block_n"]), shape[0]),
-            tiles,
+        return launch(backend, down_and_sum_kernel, (triton.cdiv(down.outputs, tiles["block_n"]), shape[0]), tiles)(
             hidden=hidden_ref,
             down=down.ref(),
             routing=routing,
@@ -62,11 +58,8 @@ def _triton_expert_down(
             PER_TOKEN=groups.per_token,
         )["out"]
     tiles = backend.tiles("expert_down", tokens=shape[0], weight_bits=down.format.bits)
-    outputs = launch(
-        backend,
-        expert_down_kernel,
-        (triton.cdiv(down.outputs, tiles["block_n"] * tiles["run"]), groups.block_count),
-        tiles,
+    grid = triton.cdiv(down.outputs, tiles["block_n"] * tiles["run"]), groups.block_count
+    outputs = launch(backend, expert_down_kernel, grid, tiles)(
         hidden=hidden_ref,
         groups=groups.ref(),
         down=down.ref(tiles),
@@ -97,11 +90,7 @@ def _triton_weighted_sum(
 ) -> Float[Array, "tokens width"]:
     tokens, per_token, width = outputs.shape
     tiles = backend.tiles("weighted_sum", tokens=tokens)
-    return launch(
-        backend,
-        weighted_sum_kernel,
-        (tokens, triton.cdiv(width, tiles["block_n"])),
-        tiles,
+    return launch(backend, weighted_sum_kernel, (tokens, triton.cdiv(width, tiles["block_n"])), tiles)(
         outputs=outputs,
         routing=routing,
         shared=shared,

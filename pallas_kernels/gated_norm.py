@@ -39,11 +39,7 @@ def _triton(
     forms: Forms,
 ) -> Activations:
     tokens, width = len(x), weight.stack.shape[1]
-    out = launch(
-        backend,
-        gated_norm_kernel,
-        (tokens,),
-        backend.tiles("gated_norm", tokens=tokens, width=x.shape[1]),
+    out = launch(backend, gated_norm_kernel, (tokens,), backend.tiles("gated_norm", tokens=tokens, width=x.shape[1]))(
         x=x,
         gate=gate,
         weight=weight,

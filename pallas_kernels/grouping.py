@@ -61,11 +61,7 @@ def _triton(backend: Backend, experts: Int32[Array, "tokens per_token"], weights
     if tiles["block_m"] == 1:
         return Groups(jnp.arange(experts.size), experts.reshape(-1, 1), 1, per_token)
     block_count = _block_count(experts.size, expert_count, tiles["block_m"])
-    out = launch(
-        backend,
-        group_kernel,
-        (expert_count,),
-        tiles,
+    out = launch(backend, group_kernel, (expert_count,), tiles)(
         experts=experts,
         out=GroupsRef(Output((experts.size,), jnp.int32), Output((block_count, 3), jnp.int32), per_token),
         assignments=np.int32(experts.size),

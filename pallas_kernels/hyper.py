@@ -100,11 +100,7 @@ def _triton(
     tiles = backend.tiles("hyper_post", tokens=tokens)
     block_n, block_c = tile_width(hidden, most=tiles["block_n"]), tile_width(projection.outputs + 1)
     splits = min(tiles["splits"], triton.next_power_of_2(triton.cdiv(hidden, block_n)))
-    posted = launch(
-        backend,
-        hyper_post_kernel,
-        (splits, triton.cdiv(tokens, tiles["block_m"])),
-        tiles,
+    posted = launch(backend, hyper_post_kernel, (splits, triton.cdiv(tokens, tiles["block_m"])), tiles)(
         streams=InPlace(streams, streams.dtype),
         update=update,
         mixing=mixing,
@@ -117,11 +113,7 @@ def _triton(
         BLOCK_C=block_c,
     )
     tiles = backend.tiles("hyper_pre", tokens=tokens)
-    results = launch(
-        backend,
-        hyper_pre_kernel,
-        (triton.cdiv(tokens, tiles["block_m"]) + tokens,),
-        tiles,
+    results = launch(backend, hyper_pre_kernel, (triton.cdiv(tokens, tiles["block_m"]) + tokens,), tiles)(
         streams=posted["streams"],
         sums=posted["sums"],
         scale=scale,

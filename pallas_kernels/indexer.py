@@ -54,11 +54,7 @@ def _triton(
     cache: PagedCache,
 ) -> tuple[IndexQueries, PagedCache]:
     tokens, heads, width = queries.shape
-    results = launch(
-        backend,
-        prepare_index_kernel,
-        (tokens,),
-        backend.tiles("prepare_index", tokens=tokens),
+    results = launch(backend, prepare_index_kernel, (tokens,), backend.tiles("prepare_index", tokens=tokens))(
         queries=queries,
         keys=keys,
         head_weights=head_weights,

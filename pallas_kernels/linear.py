@@ -55,11 +55,7 @@ def _triton(
     tiles = backend.tiles("linear", **sizes, weight_bits=min(weight.format.bits for weight in weights))
     splits = tiles["splits"]
     first_tiles = (0, *itertools.accumulate(triton.cdiv(weight.outputs, tiles["block_n"]) for weight in weights))
-    return launch(
-        backend,
-        linear_kernel,
-        (first_tiles[-1], triton.cdiv(tokens, tiles["block_m"]), splits),
-        tiles,
+    return launch(backend, linear_kernel, (first_tiles[-1], triton.cdiv(tokens, tiles["block_m"]), splits), tiles)(
         sources=tuple(source.ref(backend) for source in sources),
         weights=tuple(weight.ref(tiles) for weight in weights),
         outs=tuple(Output((splits, tokens, weight.outputs), FLOAT32 if splits > 1 else dtype) for weight in weights),

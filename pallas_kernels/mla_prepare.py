@@ -83,11 +83,8 @@ def _triton(
     tiles, has_rope = backend.tiles("prepare_mla", tokens=tokens), rotary is not None
     block_n = tile_width(latent, min(tiles["block_n"], kv_b.format.input_group or tiles["block_n"]))
     query_programs = triton.cdiv(tokens, tiles["block_m"]) * heads * (triton.cdiv(latent, block_n) + has_rope)
-    results = launch(
-        backend,
-        prepare_mla_kernel,
-        (query_programs + (1 + has_rope) * triton.cdiv(tokens, tiles["key_rows"]),),
-        tiles,
+    key_programs = (1 + has_rope) * triton.cdiv(tokens, tiles["key_rows"])
+    results = launch(backend, prepare_mla_kernel, (query_programs + key_programs,), tiles)(
         queries=queries,
         keys=keys,
         kv_b=kv_b.ref(),

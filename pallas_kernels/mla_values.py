@@ -40,11 +40,8 @@ def _triton(
     tokens, heads, latent = mixed.shape
     tiles = backend.tiles("expand_values", tokens=tokens)
     block_n = tile_width(head_width, most=tiles["block_n"])
-    results = launch(
-        backend,
-        expand_values_kernel,
-        (heads * triton.cdiv(head_width, block_n), triton.cdiv(tokens, tiles["block_m"])),
-        tiles,
+    grid = heads * triton.cdiv(head_width, block_n), triton.cdiv(tokens, tiles["block_m"])
+    results = launch(backend, expand_values_kernel, grid, tiles)(
         mixed=Activations(mixed.reshape(-1, latent)).ref(backend),
         kv_b=kv_b.ref(),
         skipped=skipped,

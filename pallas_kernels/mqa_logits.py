@@ -44,11 +44,7 @@ def _triton(backend: Backend, queries: IndexQueries, rows: Rows, cache: PagedCac
     tile_rows = min(rows.per_sequence or tokens, tiles["rows"])
     row_tiles = triton.cdiv(tokens, tile_rows)
     splits = min(triton.cdiv(tiles["programs"], row_tiles), rows.capacity // PAGE_SIZE)
-    return launch(
-        backend,
-        mqa_logits_kernel,
-        (splits, row_tiles),
-        tiles,
+    return launch(backend, mqa_logits_kernel, (splits, row_tiles), tiles)(
         queries=queries,
         rows=rows.ref(),
         cache=cache.ref(),

@@ -37,11 +37,7 @@ def _triton(
     forms: Forms,
 ) -> tuple[Activations, Float[Array, "tokens width"]]:
     tokens, width = x.shape
-    results = launch(
-        backend,
-        rms_norm_kernel,
-        (tokens,),
-        backend.tiles("rms_norm", tokens=tokens, width=width),
+    results = launch(backend, rms_norm_kernel, (tokens,), backend.tiles("rms_norm", tokens=tokens, width=width))(
         x=x,
         residual=residual,
         weight=weight,

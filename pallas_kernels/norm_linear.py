@@ -68,11 +68,7 @@ def _triton(
     runs = [max(tiles["run"] * bits // weight.format.bits, 1) for weight in weights]
     counts = [triton.cdiv(weight.outputs, run * tiles["block_n"]) for weight, run in zip(weights, runs, strict=True)]
     first_programs = tuple(itertools.accumulate(counts, initial=int(residual is not None or forms is not None)))
-    results = launch(
-        backend,
-        norm_linear_kernel,
-        (first_programs[-1],),
-        tiles,
+    results = launch(backend, norm_linear_kernel, (first_programs[-1],), tiles)(
         x=x,
         residual=residual,
         gain=gain,

@@ -66,11 +66,7 @@ def _triton(
     open_pools: Ring,
 ) -> tuple[IndexQueries, PagedCache, Ring]:
     tokens, heads, width = queries.shape
-    results = launch(
-        backend,
-        pooled_index_kernel,
-        (tokens,),
-        backend.tiles("prepare_index", tokens=tokens),
+    results = launch(backend, pooled_index_kernel, (tokens,), backend.tiles("prepare_index", tokens=tokens))(
         queries=queries,
         keys=keys,
         head_weights=head_weights,

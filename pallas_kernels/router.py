@@ -56,11 +56,7 @@ def _triton(
 ) -> Routing:
     splits, tokens, experts = logits.shape
     shape = (tokens, rule.CHOSEN + rule.SHARED)
-    return launch(
-        backend,
-        route_kernel,
-        (tokens,),
-        backend.tiles("route", tokens=tokens),
+    return launch(backend, route_kernel, (tokens,), backend.tiles("route", tokens=tokens))(
         logits=logits,
         lengths=lengths,
         bias=bias,

@@ -64,11 +64,7 @@ def _triton(
     most_keys = k if pool == 1 else (k - 1) * pool
     tiles = backend.tiles("sparse_mla", tokens=tokens, heads=heads, item_bytes=cache.dtype.itemsize)
     splits = min(tiles["splits"], triton.next_power_of_2(triton.cdiv(most_keys, tiles["block_n"])))
-    results = launch(
-        backend,
-        sparse_mla_kernel,
-        (tokens, triton.cdiv(heads, tiles["block_h"]), splits),
-        tiles,
+    results = launch(backend, sparse_mla_kernel, (tokens, triton.cdiv(heads, tiles["block_h"]), splits), tiles)(
         queries=queries,
         selected=selected,
         lengths=lengths,
@@ -88,11 +84,7 @@ def _triton(
     if splits == 1:
         return results["out"].reshape(tokens, heads, latent)
     tiles = backend.tiles("merge_splits", tokens=tokens)
-    return launch(
-        backend,
-        merge_splits_kernel,
-        (tokens * heads, triton.cdiv(latent, tiles["block_n"])),
-        tiles,
+    return launch(backend, merge_splits_kernel, (tokens * heads, triton.cdiv(latent, tiles["block_n"])), tiles)(
         partials=results["out"],
         log_sums=results["out_log_sums"],
         out=Output((tokens, heads, latent), backend.dtype),

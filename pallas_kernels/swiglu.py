@@ -88,11 +88,7 @@ def _launch(
     blocks: int,
 ) -> Activations:
     splits, forms = tiles["splits"], forms.in_tiles_of(tiles["block_n"])
-    results = launch(
-        backend,
-        swiglu_kernel,
-        (triton.cdiv(gate.outputs, tiles["block_n"]), blocks, splits),
-        tiles,
+    results = launch(backend, swiglu_kernel, (triton.cdiv(gate.outputs, tiles["block_n"]), blocks, splits), tiles)(
         x=x.made_for(backend, gate.format).made_for(backend, up.format).ref(backend),
         groups=groups,
         gate=gate.ref(tiles),

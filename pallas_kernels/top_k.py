@@ -55,11 +55,7 @@ def _triton(
     most = min(_MOST_PARTS, max(_MOST_CANDIDATES.value // block, 1))
     splits = min(tiles.get("splits", 1), triton.cdiv(capacity, _PART.value * block), most)
     common = {"scores": scores, "rows": rows.ref(), "K": k, "BLOCK": block, "SPLITS": splits}
-    results = launch(
-        backend,
-        top_k_kernel,
-        (tokens, splits),
-        tiles,
+    results = launch(backend, top_k_kernel, (tokens, splits), tiles)(
         candidates=Output((tokens, splits, 2 * block), jnp.int32),
         winners=Output((tokens, splits * k), jnp.int32) if splits > 1 else None,
         out=Output((tokens, selection_width(k, rows.pool)), jnp.int32),
@@ -68,7 +64,7 @@ def _triton(
     if splits == 1:
         return results["out"]
     out = InPlace(results["out"], jnp.int32)
-    return launch(backend, top_k_merge_kernel, (tokens,), tiles, winners=results["winners"], out=out, **common)["out"]
+    return launch(backend, top_k_merge_kernel, (tokens,), tiles)(winners=results["winners"], out=out, **common)["out"]
 
 
 @triton.jit

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from glmjax.chat import Prompter
-from glmjax.chat.stops import Reasoning, reply_params
-from glmjax.chat.tags import END_THINK, THINK
+from glmjax.chat.stops import Reasoning
 from glmjax.engine.batching import Request, checked_request, run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.setup import Setup

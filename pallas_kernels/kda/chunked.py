@@ -92,11 +92,7 @@ def run(
     assert weights.FLOOR >= LOWEST_FLOOR
     (tokens, heads), width = inputs.beta.shape, state.matrices.shape[4]
     chunks, segments, padded = len(parts.chunks.owners), len(parts.segments.owners), tile_width(width)
-    factors = launch(
-        backend,
-        kda_factor_kernel,
-        (chunks, heads),
-        backend.tiles("kda_factor"),
+    factors = launch(backend, kda_factor_kernel, (chunks, heads), backend.tiles("kda_factor"))(
         inputs=inputs,
         weights=weights,
         spans=spans,
@@ -116,32 +112,17 @@ def run(
     tiles, chain_tiles = backend.tiles("kda_scan", tokens=tokens, heads=heads), backend.tiles("kda_chain")
     block_v, chain_v = min(tiles["block_v"], padded), min(chain_tiles["block_v"], padded)
     common = {"spans": spans, "parts": parts, "BLOCK_K": padded}
-    maps = launch(
-        backend,
-        kda_summarize_kernel,
-        (2 * padded // block_v, heads, segments),
-        tiles,
-        factors=factors,
-        maps=Output((segments, heads, 2 * padded, 2, padded), jnp.bfloat16),
-        BLOCK_V=block_v,
-        **common,
+    maps = launch(backend, kda_summarize_kernel, (2 * padded // block_v, heads, segments), tiles)(
+        factors=factors, maps=Output((segments, heads, 2 * padded, 2, padded), jnp.bfloat16), BLOCK_V=block_v, **common
     )["maps"]
-    entering = launch(
-        backend,
-        kda_chain_kernel,
-        (padded // chain_v, heads, len(spans.counts)),
-        chain_tiles,
+    entering = launch(backend, kda_chain_kernel, (padded // chain_v, heads, len(spans.counts)), chain_tiles)(
         maps=maps,
         matrices=state_ref(state.matrices, state.layer, writable=False),
         entering=Output((segments, heads, padded, padded), jnp.float32),
         BLOCK_V=chain_v,
         **common,
     )["entering"]
-    results = launch(
-        backend,
-        kda_scan_kernel,
-        (padded // block_v, heads, segments),
-        tiles,
+    results = launch(backend, kda_scan_kernel, (padded // block_v, heads, segments), tiles)(
         factors=factors,
         entering=entering,
         matrices=state_ref(state.matrices, state.layer, writable=True),

@@ -30,11 +30,7 @@ def _triton_kda(
     sequences, (heads, width, _) = len(spans.counts), state.matrices.shape[2:]
     tiles = backend.tiles("kda_decode", programs=sequences * heads)
     block_v = min(tiles["block_v"], triton.next_power_of_2(width))
-    results = launch(
-        backend,
-        kda_decode_kernel,
-        (triton.cdiv(width, block_v), heads, sequences),
-        tiles,
+    results = launch(backend, kda_decode_kernel, (triton.cdiv(width, block_v), heads, sequences), tiles)(
         inputs=inputs,
         weights=weights,
         spans=spans,
@@ -57,11 +53,7 @@ def _triton_keep(backend: Backend, spans: Spans, kept: Int32[Array, " sequences"
     layers, _, heads, width, _ = state.matrices.shape
     tiles = backend.tiles("kda_keep")
     block_v = min(tiles["block_v"], triton.next_power_of_2(width))
-    results = launch(
-        backend,
-        kda_keep_kernel,
-        (heads * triton.cdiv(width, block_v), layers, len(kept)),
-        tiles,
+    results = launch(backend, kda_keep_kernel, (heads * triton.cdiv(width, block_v), layers, len(kept)), tiles)(
         spans=spans,
         kept=kept,
         log=state_ref(state.log, Layer.at(0), writable=False),

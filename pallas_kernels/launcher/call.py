@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,16 +40,20 @@ class Output:
     dtype: DTypeLike
 
 
-def launch(
-    backend: Backend, kernel: triton.JITFunction, grid: tuple[int, ...], tiles: Tiles, **arguments: Any
-) -> dict[str, Any]:
-    """Runs `kernel` and returns its arguments by name, with each `Output` and `InPlace` replaced by the result.
+def launch(backend: Backend, kernel: triton.JITFunction, grid: tuple[int, ...], tiles: Tiles) -> Callable[..., Any]:
+    """As Triton's `kernel[grid]`. The call returns its arguments by name, with results for `Output` and `InPlace`.
 
     An argument is an array, one of the three wrappers above, an `np.int32` (a run-time scalar), any other Python value
     (a compile-time constant), or a tuple of these. A constant that is not given comes from `tiles`, in lower case.
     The kernel must list its outputs after its inputs, which is the order in which XLA hands buffers over.
     """
     assert not backend.listener, f"{kernel.__name__} is launched outside an operation, where `doctor` cannot check it"
+    return lambda **arguments: _bind(backend, kernel, grid, tiles, arguments)
+
+
+def _bind(
+    backend: Backend, kernel: triton.JITFunction, grid: tuple[int, ...], tiles: Tiles, arguments: dict[str, Any]
+) -> dict[str, Any]:
     if unknown := arguments.keys() - set(kernel.arg_names):
         raise TypeError(f"{kernel.__name__} has no parameter {sorted(unknown)}")
     ordered = tuple(arguments[name] if name in arguments else tiles[name.lower()] for name in kernel.arg_names)

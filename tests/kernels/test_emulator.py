@@ -131,7 +131,7 @@ def halve(source, target):
 
 def halved(values, target, architecture="gfx950"):
     backend = create_backend("triton", BFLOAT16, architecture)
-    return np.asarray(launch(backend, halve, (1,), {}, source=values, target=target)["target"])
+    return np.asarray(launch(backend, halve, (1,), {})(source=values, target=target)["target"])
 
 
 def test_a_launch_keeps_subnormal_numbers_as_the_hardware_does(emulator):
@@ -146,7 +146,7 @@ def test_a_launch_writes_only_what_it_declares():
     assert halved(ones, InPlace(zeros, np.float32)).tolist() == [0.5] * 4
     backend = create_backend("triton", BFLOAT16, "gfx950")
     with pytest.raises(jax.errors.JaxRuntimeError, match="argument 1 is written, but is not a result"):
-        np.asarray(launch(backend, halve, (1,), {}, source=InPlace(ones, np.float32), target=zeros)["source"])
+        np.asarray(launch(backend, halve, (1,), {})(source=InPlace(ones, np.float32), target=zeros)["source"])
 
 
 @pytest.mark.usefixtures("emulator")
@@ -157,7 +157,7 @@ def test_a_launch_whose_result_is_dropped_still_ends_in_the_emulator():
     @jax.jit
     def step(values):
         for _ in range(20):
-            values = launch(backend, halve, (1,), {}, source=values, target=Output((4,), np.float32))["target"]
+            values = launch(backend, halve, (1,), {})(source=values, target=Output((4,), np.float32))["target"]
         return values
 
     with emulating() as launched:

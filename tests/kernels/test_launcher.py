@@ -26,7 +26,7 @@ def increment(values, amount):
 
 def converted(backend, values, dtype):
     target = Output(values.shape, dtype)
-    return np.asarray(launch(backend, convert, (1,), {}, source=values, target=target, SIZE=values.size)["target"])
+    return np.asarray(launch(backend, convert, (1,), {})(source=values, target=target, SIZE=values.size)["target"])
 
 
 @pytest.mark.parametrize("dtype", [BFLOAT16, FP8_OCP], ids=str)
@@ -42,7 +42,7 @@ def test_every_fp8_byte_widens_to_its_value(pair):
 
 def test_an_in_place_kernel_runs_once_and_spares_an_input_that_is_still_live(pair):
     def add(values):
-        return launch(pair.triton, increment, (1,), {}, values=InPlace(values, jnp.int32), amount=np.int32(5))["values"]
+        return launch(pair.triton, increment, (1,), {})(values=InPlace(values, jnp.int32), amount=np.int32(5))["values"]
 
     values = jnp.arange(4)
     for _ in range(2):

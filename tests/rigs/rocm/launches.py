@@ -25,7 +25,7 @@ def add_kernel(x, y, AMOUNT: tl.constexpr):
 def add(x, amounts, grid=(1,)):
     backend = create_backend("triton", BFLOAT16, "gfx950")
     for amount in amounts:
-        x = launch(backend, add_kernel, grid, {}, x=x, y=Output(x.shape, x.dtype), AMOUNT=amount)["y"]
+        x = launch(backend, add_kernel, grid, {})(x=x, y=Output(x.shape, x.dtype), AMOUNT=amount)["y"]
     return x
 
 
