@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from glmjax.checkpoint.loading import load
     from glmjax.errors import InputError
     from glmjax.generation import generate
     from glmjax.llm import LLM
+    from glmjax.load_model import load
     from glmjax.params import SamplingParams
 
 __all__ = ["LLM", "InputError", "SamplingParams", "generate", "load"]
@@ -18,7 +18,7 @@ _MODULES = {
     "InputError": "glmjax.errors",
     "SamplingParams": "glmjax.params",
     "generate": "glmjax.generation",
-    "load": "glmjax.checkpoint.loading",
+    "load": "glmjax.load_model",
 }
 
 

@@ -12,7 +12,6 @@ from jax.sharding import AxisType, Mesh
 
 from glmjax.errors import InputError, located
 from glmjax.model.axes import AXES, Axis, FileAxis, Layout, QuickAllReduce
-from glmjax.model.config import ModelConfig
 from glmjax.validation import Count, Must, Natural, OnlyKeys, Text, checked
 from glmjax.yamlfiles import read_yaml
 
@@ -82,23 +81,6 @@ class Sharding:
     @property
     def device_count(self) -> int:
         return math.prod(self.mesh.values())
-
-    def check_divides(self, config: ModelConfig) -> None:
-        layout = self.one_rank()
-        sizes: list[tuple[Axis, str, int]] = [
-            ("heads", "num_attention_heads", config.num_attention_heads),
-            ("heads", "number of KDA heads", config.kda.heads if config.kda else 0),
-            ("mlp", "intermediate_size", config.intermediate_size),
-            ("experts", "n_routed_experts", config.n_routed_experts),
-            ("moe", "moe_intermediate_size", config.moe_intermediate_size),
-            ("vocab", "vocab_size", config.vocab_size),
-        ]
-        for axis, name, size in sizes:
-            if size % layout.ways(axis):
-                raise InputError(
-                    f"the sharding {self.name} splits {'each shared expert' if axis == 'moe' else axis} "
-                    f"{layout.ways(axis)} ways, which does not divide the model's {name} of {size}"
-                )
 
     def layout(self) -> Layout:
         """This sharding on the first devices that JAX sees."""

@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.operation import operation
+from pallas_kernels.ranks import ABSENT, as_rank
 from pallas_kernels.stacks import Vector, load_vector
-from pallas_kernels.top_k import ABSENT, as_rank
 
 
 class Routing(NamedTuple):

@@ -18,8 +18,8 @@ from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import InPlace, Output, launch
 from pallas_kernels.operation import operation
 from pallas_kernels.paging import Rows, RowsRef, load_slots, scores_row, selection_width
+from pallas_kernels.ranks import ABSENT, as_rank
 
-ABSENT = tl.constexpr(-(2**31) + 1)  # ranks under every score
 _PART = tl.constexpr(8)  # a row of up to this many times k is not worth cutting
 _MOST_PARTS = 8  # with more, the last could be shorter than k
 _MOST_CANDIDATES = tl.constexpr(2**14)  # that `_best` can count
@@ -65,13 +65,6 @@ def _triton(
         return results["out"]
     out = InPlace(results["out"], jnp.int32)
     return launch(backend, top_k_merge_kernel, (tokens,), tiles)(winners=results["winners"], out=out, **common)["out"]
-
-
-@triton.jit
-def as_rank(scores: tl.tensor) -> tl.tensor:
-    """Integers in the order of the scores. A GPU reduces them faster, and NaN cannot upset a comparison."""
-    bits = tl.where(scores == scores, scores, float("-inf")).to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & 0x7FFFFFFF), bits)
 
 
 @triton.jit

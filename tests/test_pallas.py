@@ -18,7 +18,7 @@ from pallas_kernels.backend import BFLOAT16, FLOAT32
 from pallas_kernels.catalog import create_backend
 from pallas_kernels.launcher.compiler import _target
 from pallas_kernels.paging import PAGE_SIZE, PagedCache, Rows
-from pallas_kernels.pallas import addressable, addressable_layers, check_experts
+from pallas_kernels.pallas.limits import addressable, addressable_layers, check_experts
 from pallas_kernels.rope import Rotary
 from pallas_kernels.router import Routing
 from pallas_kernels.stacks import MXFP4, PER_CHANNEL, WeightFormat

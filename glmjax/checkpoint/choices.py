@@ -10,14 +10,14 @@ from glmjax import platform
 from glmjax.checkpoint.options import PTPC_INPUTS, PTPC_OUTPUT, ModelOptions
 from glmjax.checkpoint.tile_files import tuned_table_path, under_file
 from glmjax.errors import InputError
-from glmjax.model.axes import Layout
+from glmjax.model.axes import Axis, Layout
 from glmjax.model.config import GenerationDefaults, ModelConfig
 from glmjax.model.decoder import Decoder
 from glmjax.model.moe import MixtureOfExperts
 from glmjax.model.runtime import PTPCWindows, Runtime
 from glmjax.sharding import Sharding
 from pallas_kernels.backend import Backend
-from pallas_kernels.pallas import check_experts
+from pallas_kernels.pallas.limits import check_experts
 
 _log = logging.getLogger(__name__)
 
@@ -26,6 +26,24 @@ def choose_sharding(options: ModelOptions) -> Sharding:
     if options.tensor_parallel_size is not None:
         return Sharding.tensor_parallel(options.tensor_parallel_size)
     return Sharding.read(options.sharding or ("tp8" if options.shape else "single"))
+
+
+def check_divides(sharding: Sharding, config: ModelConfig) -> None:
+    layout = sharding.one_rank()
+    sizes: list[tuple[Axis, str, int]] = [
+        ("heads", "num_attention_heads", config.num_attention_heads),
+        ("heads", "number of KDA heads", config.kda.heads if config.kda else 0),
+        ("mlp", "intermediate_size", config.intermediate_size),
+        ("experts", "n_routed_experts", config.n_routed_experts),
+        ("moe", "moe_intermediate_size", config.moe_intermediate_size),
+        ("vocab", "vocab_size", config.vocab_size),
+    ]
+    for axis, name, size in sizes:
+        if size % layout.ways(axis):
+            raise InputError(
+                f"the sharding {sharding.name} splits {'each shared expert' if axis == 'moe' else axis} "
+                f"{layout.ways(axis)} ways, which does not divide the model's {name} of {size}"
+            )
 
 
 def choose_runtime(

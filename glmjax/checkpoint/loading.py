@@ -1,9 +1,9 @@
-"""`glmjax.load`: check everything that can be checked from headers, and only then read weights."""
+"""Checks everything that a checkpoint's headers can tell, and only then reads its weights."""
 
 import functools
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +16,7 @@ from glmjax import platform
 from glmjax.chat import Prompter
 from glmjax.checkpoint import synthetic
 from glmjax.checkpoint.audit import VISION_TOWER, Audit, audit, expected_formats
-from glmjax.checkpoint.choices import choose_runtime, choose_sharding, report_choices
+from glmjax.checkpoint.choices import check_divides, choose_runtime, choose_sharding, report_choices
 from glmjax.checkpoint.config import read_config, read_generation_defaults
 from glmjax.checkpoint.converted import ConvertedTensors, is_converted
 from glmjax.checkpoint.files import TensorFiles, has_every_file
@@ -41,38 +41,6 @@ class Survey(NamedTuple):
     files: Tensors
     audit: Audit
     prompter: Prompter
-
-
-def load(
-    model: str | os.PathLike[str] = "demo",
-    *,
-    sharding: str | os.PathLike[str] = "single",
-    dtype: str = "auto",
-    kernels: str = "auto",
-    kv_cache_dtype: str = "auto",
-    kda_ptpc: str | Sequence[str] | None = None,
-    fuse_shared_expert: str = "auto",
-    tile_table: str | os.PathLike[str] | None = None,
-) -> Decoder:
-    """Loads a GLM-5.x checkpoint as a Flax NNX module, to pass to `glmjax.generate`.
-
-    Args:
-        model: a folder, a Hugging Face name, or a built-in toy: "demo" or "demo-flash".
-        sharding: "single", "tp4", "tp8", "tp8-ep8", "dp8-ep8", or the path of a sharding file.
-        dtype: "bfloat16", or "float32" for exact mode. "auto" is float32 for the xla kernels on a CPU.
-        kernels: "triton" or "xla". "auto" is triton on a GPU, unless `dtype` is float32.
-        kv_cache_dtype: "bfloat16" or "fp8" for the latent cache. "auto" follows `dtype`.
-        kda_ptpc: KDA's projections to run in FP8 in large prompt steps: "qkv_proj,f_a_proj,g_a_proj", "o_proj" or all.
-        fuse_shared_expert: "on" runs it as one more routed expert, "off" apart; "auto" fuses where it can and gains.
-        tile_table: a file of tile rules, which come before the bundled ones.
-
-    Raises:
-        InputError: the checkpoint or an option cannot be used. This comes before any weight is read.
-    """
-    options = ModelOptions(**locals())
-    platform.start_jax(None)
-    found = declare(options)
-    return read_weights(found.declared, found.files)
 
 
 def declare(options: ModelOptions, *, mtp: bool = False) -> Survey:
@@ -110,7 +78,7 @@ def survey(
     config, defaults = read_config(folder), read_generation_defaults(folder)
     if mtp and not config.num_nextn_predict_layers:
         raise InputError(f"{folder} has no MTP layer to draft with: config.json gives no num_nextn_predict_layers")
-    sharding.check_divides(config)
+    check_divides(sharding, config)
     prompter = Prompter(folder)
     text_size = min((prompter.tokenizer and prompter.tokenizer.size) or config.vocab_size, config.vocab_size)
     runtime = choose_runtime(options, config, place(sharding), defaults, text_size, architecture)

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Shaped
 
 from glmjax import compiling
-from glmjax.checkpoint.choices import choose_runtime, choose_sharding
+from glmjax.checkpoint.choices import check_divides, choose_runtime, choose_sharding
 from glmjax.checkpoint.formats import SCALE_BLOCK, published_format
 from glmjax.checkpoint.options import ModelOptions
 from glmjax.errors import InputError
@@ -106,7 +106,7 @@ def declare(
 ) -> Decoder:
     assert options.shape is not None
     config, sharding = published_shape(options.shape, options.layers), choose_sharding(options)
-    sharding.check_divides(config)
+    check_divides(sharding, config)
     runtime = choose_runtime(options, config, place(sharding), GenerationDefaults(), config.vocab_size, architecture)
     return Decoder(config, runtime, functools.partial(published_format, config, runtime.backend.fp8), mtp=mtp)
 

@@ -16,16 +16,16 @@ from pallas_kernels.launcher import compiler
 from pallas_kernels.launcher.spec import Launch, Specialization
 
 
-class Target(NamedTuple):
+class Products(NamedTuple):
     fp8_product: str  # patterns for the instructions that multiply FP8, and blocks under their own scales
     scaled_product: str | None
     may_spill: bool = False  # where tiles were chosen by timing them, some of the fastest do
 
 
 TARGETS = {
-    "gfx950": Target(r"f8f6f4|fp8_fp8", r"v_mfma_scale"),
-    "gfx942": Target(r"fp8_fp8", None),
-    "sm_90": Target(r"e4m3", None, may_spill=True),
+    "gfx950": Products(r"f8f6f4|fp8_fp8", r"v_mfma_scale"),
+    "gfx942": Products(r"fp8_fp8", None),
+    "sm_90": Products(r"e4m3", None, may_spill=True),
 }
 
 

@@ -13,7 +13,7 @@ from pallas_kernels.backend import FLOAT32
 from pallas_kernels.history import Ring
 from pallas_kernels.kda.state import KDAState
 from pallas_kernels.paging import PAGE_SIZE, PagedCache
-from pallas_kernels.pallas import addressable_layers
+from pallas_kernels.pallas.limits import addressable_layers
 
 
 class Cache(NamedTuple):

@@ -11,7 +11,7 @@ from jax.experimental.pallas import triton as pallas_triton
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Shaped, UInt32
 
-from pallas_kernels.pallas import check_addressable
+from pallas_kernels.pallas.limits import check_addressable
 
 Ref = Any  # an array as a kernel sees it, or a tuple of them
 NOWHERE = -1  # as an index

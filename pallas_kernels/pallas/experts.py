@@ -9,8 +9,8 @@ from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.backend import Backend
 from pallas_kernels.expert_down import expert_down, weighted_sum
 from pallas_kernels.grouping import Groups, fitting_block_size, group_by_expert, sort_into_blocks
-from pallas_kernels.pallas import multiplies
 from pallas_kernels.pallas.call import NOWHERE, Ref, call, load, product, store
+from pallas_kernels.pallas.limits import multiplies
 from pallas_kernels.router import Routing
 from pallas_kernels.stacks import Matrix, WeightFormat, from_storage
 from pallas_kernels.swiglu import activate, expert_swiglu
