@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import chart, jobs, report, table, workers
 from benchmarks.workers import Failure
-from glmjax.textfiles import json_line, replace_text
+from glmjax.io.textfiles import json_line, replace_text
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -5,18 +5,18 @@ import numpy as np
 from jaxtyping import Array
 
 from benchmarks.workloads import Weights, Workload, last_rows, noise, stored_noise
-from pallas_kernels.activations import Activations, Forms
+from pallas_kernels.arrays.history import Ring, Spans
+from pallas_kernels.arrays.paging import PAGE_SIZE, Rows
 from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend
-from pallas_kernels.gated_norm import gated_norm
-from pallas_kernels.history import Ring, Spans
-from pallas_kernels.hyper import Mixing, MixingRule, hyper_connect
+from pallas_kernels.formats.activations import Activations, Forms
+from pallas_kernels.formats.stacks import PER_CHANNEL, Layer, Vector, WeightFormat
 from pallas_kernels.kda.chunked import KDAMetadata
+from pallas_kernels.kda.gated_norm import gated_norm
 from pallas_kernels.kda.inputs import KDAInputs, KDAWeights
 from pallas_kernels.kda.reference import kda
 from pallas_kernels.kda.state import KDAState
-from pallas_kernels.linear import linear
-from pallas_kernels.paging import PAGE_SIZE, Rows
-from pallas_kernels.stacks import PER_CHANNEL, Layer, Vector, WeightFormat
+from pallas_kernels.linear.projection import linear
+from pallas_kernels.residual.hyper import Mixing, MixingRule, hyper_connect
 
 HIDDEN, STREAMS, ALL_HEADS, HEAD_WIDTH, TAPS, DECAY_FLOOR = 4096, 4, 64, 128, 4, -5.0
 _PLAIN = WeightFormat(BFLOAT16)

@@ -14,13 +14,13 @@ import jax.numpy as jnp
 from benchmarks.peers import Peer
 from benchmarks.workers import Failure, attempt
 from benchmarks.workloads import Run, Workload, noise
-from glmjax.bench.step import Measured, prepare_steps
-from glmjax.bench.timing import copy_bandwidth, kernel_seconds
-from glmjax.checkpoint.options import ModelOptions
-from glmjax.checkpoint.synthetic import declare_one_rank
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
 from glmjax.errors import InputError
+from glmjax.loading.options import ModelOptions
+from glmjax.loading.synthetic import declare_one_rank
+from glmjax.tools.bench.step import Measured, prepare_steps
+from glmjax.tools.bench.timing import copy_bandwidth, kernel_seconds
 from pallas_kernels.backend import Backend
 
 OURS = "ours"

@@ -15,15 +15,15 @@ from glmjax.chat import Prompter
 from glmjax.chat.parser import ReplyParser
 from glmjax.checkpoint.locate import locate
 from glmjax.engine.completion import Completion, CompletionWriter
-from glmjax.engine.pages import PagePool
-from glmjax.engine.ranks import Ranks
-from glmjax.engine.scheduler import Scheduler, Sequence
+from glmjax.engine.scheduling.pages import PagePool
+from glmjax.engine.scheduling.ranks import Ranks
+from glmjax.engine.scheduling.scheduler import Scheduler, Sequence
 from glmjax.errors import InputError
-from glmjax.params import SamplingParams
-from glmjax.records import read_records
-from glmjax.server.chat import chat_task
-from glmjax.server.fields import ChatFields
-from glmjax.server.wire import parse_object
+from glmjax.io.records import read_records
+from glmjax.sampling.params import SamplingParams
+from glmjax.server.http.wire import parse_object
+from glmjax.server.protocols.chat import chat_task
+from glmjax.server.protocols.fields import ChatFields
 
 Work = Callable[[], object]
 _NO_LIMIT = 2**30

@@ -22,17 +22,17 @@ from typing import Any
 import jax
 import numpy as np
 
-from glmjax import platform
-from glmjax.checkpoint import converting, loading, synthetic
-from glmjax.checkpoint.choices import choose_runtime
 from glmjax.checkpoint.config import read_config
 from glmjax.checkpoint.formats import published_format
 from glmjax.checkpoint.locate import locate
-from glmjax.checkpoint.options import ModelOptions
 from glmjax.checkpoint.tensors import NUMPY_DTYPES
+from glmjax.loading import checkpoints, platform, synthetic
+from glmjax.loading.choices import choose_runtime
+from glmjax.loading.options import ModelOptions
 from glmjax.model.config import GenerationDefaults
 from glmjax.model.decoder import Decoder
-from glmjax.sharding import Sharding
+from glmjax.parallel.sharding import Sharding
+from glmjax.tools.convert import converting
 
 Measured = tuple[float, float, float]  # wall seconds, CPU seconds, host bytes
 
@@ -85,7 +85,7 @@ def load(folder: Path, sharding: str) -> Measured:
     import tensorstore  # noqa: F401  (not part of the time)
 
     platform.start_jax(None)
-    read_stack, accounted, peaks = loading.read_stack, _restart_peak(), []
+    read_stack, accounted, peaks = checkpoints.read_stack, _restart_peak(), []
 
     def watched(*arguments: Any) -> jax.Array:
         nonlocal accounted
@@ -97,9 +97,9 @@ def load(folder: Path, sharding: str) -> Measured:
         peaks.append(_status("VmHWM") - accounted)
         return stack
 
-    loading.read_stack = watched
+    checkpoints.read_stack = watched
     wall, cpu = time.perf_counter(), time.process_time()
-    loading.load(folder, sharding=sharding)
+    checkpoints.load(folder, sharding=sharding)
     return time.perf_counter() - wall, time.process_time() - cpu, max(peaks)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from benchmarks import flash_workloads, workloads
 from benchmarks.workloads import Run, Workload
-from pallas_kernels.paging import PAGE_SIZE
+from pallas_kernels.arrays.paging import PAGE_SIZE
 
 _FLASH_MLA_DECODE_HEADS = 64
 

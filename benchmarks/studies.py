@@ -19,14 +19,14 @@ from benchmarks import workers
 from benchmarks.jobs import CONTEXT, one_rank, require_gpu
 from benchmarks.report import figure, markdown_table
 from benchmarks.workers import Failure
-from glmjax.bench.step import StepTiming, prepare_steps
-from glmjax.checkpoint import synthetic
 from glmjax.engine.batching import run_requests
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
+from glmjax.loading import synthetic
 from glmjax.model import indexer
-from glmjax.params import SamplingParams
-from pallas_kernels import attend
+from glmjax.sampling.params import SamplingParams
+from glmjax.tools.bench.step import StepTiming, prepare_steps
+from pallas_kernels.attention import attend
 from pallas_kernels.backend import Backend
 
 BATCHES = (1, 16)

@@ -11,20 +11,20 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Shaped
 
 from glmjax.checkpoint.formats import SCALE_BLOCK
-from glmjax.checkpoint.synthetic import uniform_noise
-from pallas_kernels.activations import Activations, Forms
+from glmjax.loading.synthetic import uniform_noise
+from pallas_kernels.arrays.paging import PAGE_SIZE, PagedCache, Rows
+from pallas_kernels.attention.sparse import sparse_mla
 from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend
-from pallas_kernels.expert_down import expert_down
-from pallas_kernels.grouping import group_by_expert
-from pallas_kernels.indexer import IndexQueries
-from pallas_kernels.linear import linear
-from pallas_kernels.mqa_logits import mqa_logits
-from pallas_kernels.paging import PAGE_SIZE, PagedCache, Rows
-from pallas_kernels.router import Routing
-from pallas_kernels.sparse_mla import sparse_mla
-from pallas_kernels.stacks import MXFP4, Layer, Matrix, WeightFormat, to_storage
-from pallas_kernels.swiglu import expert_swiglu
-from pallas_kernels.top_k import top_k_slots
+from pallas_kernels.formats.activations import Activations, Forms
+from pallas_kernels.formats.stacks import MXFP4, Layer, Matrix, WeightFormat, to_storage
+from pallas_kernels.indexer.logits import mqa_logits
+from pallas_kernels.indexer.prepare import IndexQueries
+from pallas_kernels.indexer.top_k import top_k_slots
+from pallas_kernels.linear.projection import linear
+from pallas_kernels.moe.expert_down import expert_down
+from pallas_kernels.moe.grouping import group_by_expert
+from pallas_kernels.moe.router import Routing
+from pallas_kernels.moe.swiglu import expert_swiglu
 
 HIDDEN, EXPERTS, PER_TOKEN, EXPERT_WIDTH = 6144, 256, 8, 256
 INDEX_HEADS, INDEX_WIDTH, TOP_K = 32, 128, 2048

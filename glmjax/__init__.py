@@ -4,21 +4,21 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from glmjax.api.generation import generate
+    from glmjax.api.llm import LLM
+    from glmjax.api.load_model import load
     from glmjax.errors import InputError
-    from glmjax.generation import generate
-    from glmjax.llm import LLM
-    from glmjax.load_model import load
-    from glmjax.params import SamplingParams
+    from glmjax.sampling.params import SamplingParams
 
 __all__ = ["LLM", "InputError", "SamplingParams", "generate", "load"]
 
 # Imported on first use, so that `glmjax --help` and the HTTP clients do not wait for JAX.
 _MODULES = {
-    "LLM": "glmjax.llm",
+    "LLM": "glmjax.api.llm",
     "InputError": "glmjax.errors",
-    "SamplingParams": "glmjax.params",
-    "generate": "glmjax.generation",
-    "load": "glmjax.load_model",
+    "SamplingParams": "glmjax.sampling.params",
+    "generate": "glmjax.api.generation",
+    "load": "glmjax.api.load_model",
 }
 
 

@@ -13,8 +13,8 @@ from transformers import AutoTokenizer
 
 from glmjax.checkpoint.locate import locate
 from scripts.oracle import load_oracle
-from tests.checkpoints import DATA
-from tests.models import demo_questions
+from tests.support.checkpoints import DATA
+from tests.support.models import demo_questions
 
 
 def earliest_top_k(scores: torch.Tensor, k: int, dim: int = -1) -> tuple[torch.Tensor, torch.Tensor]:

@@ -19,7 +19,7 @@ from quark.torch.quantization.config.template import MXFP4Scheme, PTPCFP8Scheme
 from scripts.make_test_checkpoints import NEVER_QUANTIZED, PROMPT_LENGTHS, flash_fp8_modules, matrices
 from scripts.tiny_answers import write_answers
 from scripts.tiny_models import KDA, MLA, respell_flash_as_published, save_dsa, save_flash, turn_last_layer_into_mtp
-from tests.checkpoints import BLOCK, DATA, quantize_blocks, read_tensors, write_json, write_tensors
+from tests.support.checkpoints import BLOCK, DATA, quantize_blocks, read_tensors, write_json, write_tensors
 
 FLASH_PROMPT_LENGTHS = (3, 17, 20, 65, 150)
 ALWAYS_EXCLUDED = [f"*{module}" for module in NEVER_QUANTIZED]

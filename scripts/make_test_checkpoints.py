@@ -12,7 +12,7 @@ import transformers
 
 from scripts.tiny_answers import write_answers
 from scripts.tiny_models import KDA, MLA, respell_flash_as_published, save_dsa, save_flash, turn_last_layer_into_mtp
-from tests.checkpoints import BLOCK, DATA, quantize_blocks, read_tensors, write_json, write_shards
+from tests.support.checkpoints import BLOCK, DATA, quantize_blocks, read_tensors, write_json, write_shards
 
 PROMPT_LENGTHS = (15, 16, 17, 64, 150)
 # Around the first pool, the indexer's budget, the first pool that it must drop, and a chunk of the recurrence.

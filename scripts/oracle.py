@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from transformers import Glm5NextForConditionalGeneration, GlmMoeDsaForCausalLM, PreTrainedModel
 
-from tests.checkpoints import dequantized_copy, read_tensors, write_json
+from tests.support.checkpoints import dequantized_copy, read_tensors, write_json
 
 MODEL_CLASSES = {"glm_moe_dsa": GlmMoeDsaForCausalLM, "glm5_next": Glm5NextForConditionalGeneration}
 VISION_PREFIX = "model.visual."

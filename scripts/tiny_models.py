@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from scripts.oracle import MINUTE_VISION
-from tests.checkpoints import BLOCK, read_tensors, write_json, write_tensors
+from tests.support.checkpoints import BLOCK, read_tensors, write_json, write_tensors
 
 KDA, MLA = "linear_attention", "deepseek_sparse_attention"
 COMMON_FIELDS = {

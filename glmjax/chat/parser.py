@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from glmjax.chat.calls import Code, Reading, read_calls
-from glmjax.chat.markup import MAX_HEAD, openings
-from glmjax.chat.preview import CallPart, CallPreview
-from glmjax.chat.schema import SchemaTooComplex, tool_parameters
-from glmjax.chat.stops import Reasoning, opens_reasoning
+from glmjax.chat.reasoning import Reasoning, opens_reasoning
 from glmjax.chat.tags import CALL, END_CALL, END_THINK, END_VALUE, KEY, TAGS, THINK, VALUE, TagSplitter
+from glmjax.chat.tool_calls.calls import Code, Reading, read_calls
+from glmjax.chat.tool_calls.markup import MAX_HEAD, openings
+from glmjax.chat.tool_calls.preview import CallPart, CallPreview
+from glmjax.chat.tool_calls.schema import SchemaTooComplex, tool_parameters
 
 _log = logging.getLogger(__name__)
 

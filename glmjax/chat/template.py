@@ -15,10 +15,10 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from glmjax.chat.control import MARK, ChatPrompt, ControlTokens
 from glmjax.chat.messages import REASONING_FIELDS, normalize_messages, normalize_tools
-from glmjax.chat.stops import opens_reasoning
+from glmjax.chat.reasoning import opens_reasoning
 from glmjax.chat.tags import CALL_TAGS, END_THINK, THINK
 from glmjax.errors import InputError
-from glmjax.textfiles import read_json_object, read_text
+from glmjax.io.textfiles import read_json_object, read_text
 
 _NOT_ASCII = re.compile(f"[^\0-~{MARK}]")  # a mark has to reach the tokenizer
 

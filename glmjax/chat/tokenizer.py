@@ -12,7 +12,7 @@ import tokenizers
 from glmjax.chat.control import MARK, ChatPrompt, ControlTokens
 from glmjax.chat.tags import TAGS
 from glmjax.errors import InputError
-from glmjax.textfiles import read_text
+from glmjax.io.textfiles import read_text
 
 # Reasoning and tool calls are parsed from the decoded text, so their tags must survive decoding.
 _KEPT_TAGS = frozenset([*TAGS, "<tool_response>", "</tool_response>"])

@@ -10,9 +10,9 @@ from glmjax.checkpoint.formats import PLAIN_DTYPES, QUANTIZED_DTYPES, SCALE_BLOC
 from glmjax.checkpoint.tensors import Tensors, split_name
 from glmjax.model.config import ModelConfig
 from glmjax.model.decoder import Decoder
-from glmjax.model.weights import FormatOf
+from glmjax.model.parts.weights import FormatOf
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.stacks import MXFP4, WeightFormat
+from pallas_kernels.formats.stacks import MXFP4, WeightFormat
 
 VISION_TOWER = "model.visual."
 

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from glmjax.checkpoint.fields import Fields
 from glmjax.checkpoint.quantization import read_quantization
+from glmjax.io.validation import Boolean, Count, Must, Natural, Positive, Text, is_number, marked_fields
 from glmjax.model.config import GenerationDefaults, HyperConfig, KDAConfig, LayerType, ModelConfig
-from glmjax.params import NEUTRAL, SamplingParams
-from glmjax.validation import Boolean, Count, Must, Natural, Positive, Text, is_number, marked_fields
+from glmjax.sampling.params import NEUTRAL, SamplingParams
+from pallas_kernels.arrays.paging import PAGE_SIZE
 from pallas_kernels.kda.chunked import LOWEST_FLOOR
-from pallas_kernels.paging import PAGE_SIZE
 
 _Mixer = Literal["mla", "kda"]
 _Indexer = Literal["own", "shared"]

@@ -15,8 +15,8 @@ import numpy as np
 from glmjax.checkpoint.fields import Fields
 from glmjax.checkpoint.tensors import NUMPY_DTYPES, TensorEntry, Tensors
 from glmjax.errors import InputError
-from glmjax.textfiles import reading
-from glmjax.validation import Count, Must, Natural, Text
+from glmjax.io.textfiles import reading
+from glmjax.io.validation import Count, Must, Natural, Text
 
 FORMAT_VERSION = 1
 MANIFEST, UNFINISHED, WEIGHTS = "glmjax.json", "glmjax.unfinished", "weights"

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from glmjax.errors import InputError, located
-from glmjax.textfiles import read_json_object
-from glmjax.validation import Must, checked
+from glmjax.io.textfiles import read_json_object
+from glmjax.io.validation import Must, checked
 
 T = TypeVar("T")
 _Words = Annotated[list[str] | str, Must("a list", lambda value: isinstance(value, list | str))]

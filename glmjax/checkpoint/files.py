@@ -13,7 +13,7 @@ import numpy as np
 
 from glmjax.checkpoint.tensors import NUMPY_DTYPES, TensorEntry, Tensors
 from glmjax.errors import InputError
-from glmjax.textfiles import parse_json_object, read_json_object, reading, refuse_lfs_pointer
+from glmjax.io.textfiles import parse_json_object, read_json_object, reading, refuse_lfs_pointer
 
 _INDEX_FILE = "model.safetensors.index.json"
 _NUMBERED_SHARD = re.compile(r"(.+)-\d{5}-of-(\d{5})\.safetensors")

@@ -6,10 +6,10 @@ from glmjax.checkpoint.quantization import SUPPORTED
 from glmjax.checkpoint.tensors import NUMPY_DTYPES, TensorEntry, Tensors, split_name
 from glmjax.errors import InputError
 from glmjax.model.config import ModelConfig
-from glmjax.model.weights import TensorSpec
+from glmjax.model.parts.weights import TensorSpec
 from pallas_kernels.architecture import FP8_FNUZ
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.stacks import MXFP4, PER_CHANNEL, WeightFormat
+from pallas_kernels.formats.stacks import MXFP4, PER_CHANNEL, WeightFormat
 
 SCALE_BLOCK = (128, 128)
 PLAIN_DTYPES = ("BF16", "F16", "F32")

@@ -3,8 +3,8 @@
 from typing import Any
 
 from glmjax.checkpoint.fields import Fields
+from glmjax.io.validation import Text
 from glmjax.model.config import Quantization
-from glmjax.validation import Text
 
 SUPPORTED = "glmjax loads BF16, FP8 (in blocks of 128 x 128, or per channel) and MXFP4"
 _FP8_BLOCKS = {"fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}

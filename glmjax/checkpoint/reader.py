@@ -13,9 +13,9 @@ from jaxtyping import Array, Shaped, UInt8
 from glmjax.checkpoint.formats import to_platform_fp8
 from glmjax.checkpoint.tensors import Tensors
 from glmjax.errors import InputError
-from glmjax.model.axes import Layout
-from glmjax.model.weights import TensorSpec
-from pallas_kernels import fp4
+from glmjax.model.parts.weights import TensorSpec
+from glmjax.parallel.layout import Layout
+from pallas_kernels.formats import fp4
 
 PIECE_BYTES = 2**27
 _COPY_BYTES = 2**23  # the work that a thread takes at once

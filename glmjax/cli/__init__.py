@@ -11,7 +11,7 @@ import typer
 
 from glmjax.cli import bench, bench_serve, convert, doctor, evaluate, generate, plan, serve, tune
 from glmjax.errors import InputError
-from glmjax.terminal import PrintableFormatter, PrintableStream, printable
+from glmjax.io.terminal import PrintableFormatter, PrintableStream, printable
 
 app = typer.Typer(
     help="Run, serve and evaluate GLM-5.x in JAX.",

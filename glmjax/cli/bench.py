@@ -28,9 +28,9 @@ def step(
 
     import jax
 
-    from glmjax.bench.step import prepare_steps
-    from glmjax.bench.step_report import step_report
     from glmjax.engine.setup import Setup
+    from glmjax.tools.bench.step import prepare_steps
+    from glmjax.tools.bench.step_report import step_report
 
     setup = Setup(options)
     measure = prepare_steps(setup, context, batch_sizes, compare=compare, profile=profile, unbuffered=profile)

@@ -20,12 +20,12 @@ from glmjax.cli.options import (
 )
 from glmjax.engine.options import EngineOptions
 from glmjax.errors import InputError
-from glmjax.params import SamplingParams
-from glmjax.textfiles import writing
+from glmjax.io.textfiles import writing
+from glmjax.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from glmjax.bench.serving import Target, Workload
-    from glmjax.client import ServerClient
+    from glmjax.clients.openai import ServerClient
+    from glmjax.tools.bench.serving import Target, Workload
 
 _log = logging.getLogger(__name__)
 
@@ -48,9 +48,9 @@ def bench_serve(
     ] = None,
 ) -> None:
     """Measure latency and throughput under load, in this process or of a server."""
-    from glmjax.bench import report
-    from glmjax.bench.results import Results
-    from glmjax.bench.serving import Workload, sweep
+    from glmjax.tools.bench import report
+    from glmjax.tools.bench.results import Results
+    from glmjax.tools.bench.serving import Workload, sweep
 
     workload = Workload(
         input_len=input_len,
@@ -86,8 +86,8 @@ def bench_compare(
     b: Annotated[Path, Argument(help="The result to compare with it.")],
 ) -> None:
     """Show how two serving benchmarks differ, beside their run-to-run spread."""
-    from glmjax.bench.report import comparison
-    from glmjax.bench.results import Results
+    from glmjax.tools.bench.report import comparison
+    from glmjax.tools.bench.results import Results
 
     print("\n".join(comparison(Results.read(a), Results.read(b))))
 
@@ -102,10 +102,10 @@ def _check_writable(output: Path) -> None:
 
 def _start(source: "EngineOptions | ServerClient", workload: "Workload") -> "Target":
     if isinstance(source, EngineOptions):
-        from glmjax.bench.engine_target import EngineTarget
+        from glmjax.tools.bench.engine_target import EngineTarget
 
         return EngineTarget(source, workload)
 
-    from glmjax.bench.server_target import ServerTarget
+    from glmjax.tools.bench.server_target import ServerTarget
 
     return ServerTarget(source, workload)

@@ -12,8 +12,8 @@ def convert(
     model: Annotated[str, Option(help="A folder, a Hugging Face name, or demo, a built-in toy.")] = "demo",
 ) -> None:
     """Write a model as an Orbax checkpoint, which --model loads onto any sharding. This needs no GPU."""
-    from glmjax import plugins
-    from glmjax.checkpoint import converting
+    from glmjax.machine import plugins
+    from glmjax.tools.convert import converting
 
     plugins.start_on_cpu()
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of features that this checkpoint does without

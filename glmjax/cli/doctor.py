@@ -25,9 +25,9 @@ def doctor(
         refuse_flags(context, ["gpu_memory_utilization", "report"], "with --target, which uses no GPU")
     options = engine_options(**flags)
 
-    from glmjax.doctor.machine import check_machine
-    from glmjax.doctor.report import write_report
-    from glmjax.doctor.target import check_builds
+    from glmjax.tools.doctor.machine import check_machine
+    from glmjax.tools.doctor.report import write_report
+    from glmjax.tools.doctor.target import check_builds
 
     if target is not None:
         passed = check_builds(options, target)

@@ -17,11 +17,11 @@ from glmjax.cli.options import (
 )
 from glmjax.engine.options import EngineOptions
 from glmjax.errors import InputError
-from glmjax.hosts import Hosts
-from glmjax.params import SamplingParams
+from glmjax.parallel.hosts import Hosts
+from glmjax.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from glmjax.client import ServerClient
+    from glmjax.clients.openai import ServerClient
     from glmjax.evaluate.items import Responder
 
 
@@ -67,8 +67,8 @@ def evaluate(
 
     from glmjax.evaluate.report import figures
     from glmjax.evaluate.run import run_task
-    from glmjax.evaluate.tasks import Task
-    from glmjax.runs import open_run
+    from glmjax.evaluate.tasks.catalog import Task
+    from glmjax.offline.runs import open_run
 
     if output is None:
         raise InputError("give --output DIR, where the samples and the summary go")
@@ -95,10 +95,10 @@ def _responder(
     source: "EngineOptions | ServerClient", params: SamplingParams, reasoning_effort: str | None, concurrency: int
 ) -> "Responder":
     if isinstance(source, EngineOptions):
-        from glmjax.evaluate.engine_responder import EngineResponder
+        from glmjax.evaluate.responders.engine import EngineResponder
 
         return EngineResponder(source, params, reasoning_effort)
 
-    from glmjax.evaluate.server_responder import ServerResponder
+    from glmjax.evaluate.responders.server import ServerResponder
 
     return ServerResponder(source, params, reasoning_effort, concurrency)

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from glmjax import terminal
 from glmjax.cli.options import ENGINE_FLAGS, HOST_FLAGS, MODEL_FLAGS, SAMPLING_FLAGS, engine_options, with_flags
 from glmjax.engine.options import EngineOptions
 from glmjax.errors import NOT_FINITE, InputError
-from glmjax.hosts import Hosts
-from glmjax.params import SamplingParams
-from glmjax.records import Record, read_records
+from glmjax.io import terminal
+from glmjax.io.records import Record, read_records
+from glmjax.parallel.hosts import Hosts
+from glmjax.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
     from glmjax.engine.setup import Setup
@@ -64,7 +64,8 @@ def generate(
         raise InputError(f"--output {output_path} would overwrite the input")
 
     from glmjax.engine.setup import Setup
-    from glmjax.prompt_files import IfExists, generate_records
+    from glmjax.offline.output import IfExists
+    from glmjax.offline.prompt_files import generate_records
 
     if_exists: IfExists = "overwrite" if overwrite else "adopt" if adopt else "resume"
     with hosts.joined():

@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args, get_type_hints
 
 from typer import Context, Option
 
-from glmjax.checkpoint.options import ModelOptions
 from glmjax.engine.options import EngineOptions
 from glmjax.errors import InputError
-from glmjax.hosts import Hosts
-from glmjax.params import SamplingParams
-from glmjax.textfiles import parse_json_object
-from glmjax.validation import as_flag
+from glmjax.io.textfiles import parse_json_object
+from glmjax.io.validation import as_flag
+from glmjax.loading.options import ModelOptions
+from glmjax.parallel.hosts import Hosts
+from glmjax.sampling.params import SamplingParams
 
 if TYPE_CHECKING:
-    from glmjax.client import ServerClient
+    from glmjax.clients.openai import ServerClient
 
 Flags = Mapping[str, tuple[Any, Any]]  # for each name: its annotated type, and its default
 Command = Callable[..., None]
@@ -92,7 +92,7 @@ def engine_or_server(context: Context, flags: dict[str, Any]) -> "EngineOptions 
         return engine_options(**local)
     refuse_flags(context, local.keys() - {"model"}, "with --base-url, since the server has its own engine")
 
-    from glmjax.client import ServerClient
+    from glmjax.clients.openai import ServerClient
 
     return ServerClient(flags["base_url"], flags["api_key"], flags["model"])
 

@@ -11,7 +11,7 @@ from glmjax.cli.options import ENGINE_FLAGS, MODEL_FLAGS, SHAPE_FLAGS, engine_op
 from glmjax.engine.options import EngineOptions
 
 if TYPE_CHECKING:
-    from glmjax.engine.planning import Plan
+    from glmjax.tools.plan.planning import Plan
 
 
 @with_flags("options", {**MODEL_FLAGS, **SHAPE_FLAGS, **ENGINE_FLAGS}, engine_options)
@@ -21,8 +21,8 @@ def plan(
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Say whether a model would load, and how much cache it leaves. This needs no GPU and reads no weights."""
-    from glmjax import plugins
-    from glmjax.engine.planning import make_plan
+    from glmjax.machine import plugins
+    from glmjax.tools.plan.planning import make_plan
 
     plugins.start_on_cpu()
     result = make_plan(options, gpu)

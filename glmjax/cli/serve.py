@@ -6,7 +6,7 @@ from typer import Argument, Exit, Option
 
 from glmjax.cli.options import ENGINE_FLAGS, MODEL_FLAGS, SHAPE_FLAGS, engine_options, flags_of, with_flags
 from glmjax.errors import InputError
-from glmjax.server.listener import listen
+from glmjax.server.http.listener import listen
 from glmjax.server.options import ServerOptions
 
 _PARSERS = ("glm45", "glm47")

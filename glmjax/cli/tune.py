@@ -37,11 +37,11 @@ def tune(
 
     import jax
 
-    from glmjax import platform
-    from glmjax.checkpoint.loading import declare_one_rank
-    from glmjax.checkpoint.tile_files import tuned_table_path
     from glmjax.engine.sizing import AMPLE_BYTES, choose_sizes
-    from glmjax.tune.run import Tuning
+    from glmjax.loading import platform
+    from glmjax.loading.checkpoints import declare_one_rank
+    from glmjax.loading.tile_files import tuned_table_path
+    from glmjax.tools.tune.run import Tuning
 
     platform.start_jax(None)
     if jax.default_backend() != "gpu":

@@ -5,11 +5,11 @@ from collections.abc import Generator, Iterable, Sequence
 from typing import NamedTuple
 
 from glmjax.chat.control import ChatPrompt
-from glmjax.chat.stops import reply_params
+from glmjax.chat.reasoning import reply_params
 from glmjax.engine.completion import Completion
 from glmjax.engine.engine import Engine
 from glmjax.engine.setup import Setup
-from glmjax.params import SamplingParams
+from glmjax.sampling.params import SamplingParams
 
 
 class Request(NamedTuple):

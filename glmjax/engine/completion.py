@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from glmjax.chat import Tokenizer
-from glmjax.chat.stops import Reasoning
-from glmjax.params import ReplyParams, SamplingParams
+from glmjax.chat.reasoning import Reasoning
+from glmjax.sampling.params import ReplyParams, SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 TopLogprobs = list[tuple[int, float]]  # (token id, log-probability), the likeliest first

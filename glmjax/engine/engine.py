@@ -11,21 +11,21 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int32
 
-from glmjax import hosts
 from glmjax.chat import Tokenizer
 from glmjax.engine.completion import Completion, CompletionWriter, Delta, TopLogprobs
-from glmjax.engine.pages import PagePool
-from glmjax.engine.ranks import Ranks
-from glmjax.engine.runner import Offsets, Queued, Runner
-from glmjax.engine.scheduler import Scheduler, Sequence, Work
+from glmjax.engine.device.runner import Offsets, Queued, Runner
+from glmjax.engine.device.step import Sampled, Scores
+from glmjax.engine.scheduling.pages import PagePool
+from glmjax.engine.scheduling.ranks import Ranks
+from glmjax.engine.scheduling.scheduler import Scheduler, Sequence, Work
+from glmjax.engine.scheduling.snapshots import Snapshots
 from glmjax.engine.sizing import Sizes
-from glmjax.engine.snapshots import Snapshots
-from glmjax.engine.step import Sampled, Scores
 from glmjax.errors import InputError
 from glmjax.model.decoder import Decoder
-from glmjax.params import SamplingParams, check_token_ids
-from glmjax.sampling import Sampler, with_defaults
-from pallas_kernels.paging import PAGE_SIZE
+from glmjax.parallel import hosts
+from glmjax.sampling.params import SamplingParams, check_token_ids
+from glmjax.sampling.sampler import Sampler, with_defaults
+from pallas_kernels.arrays.paging import PAGE_SIZE
 
 _log = logging.getLogger(__name__)
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from glmjax.checkpoint.options import ModelOptions
 from glmjax.errors import InputError
-from glmjax.validation import Count, Must, OnlyKeys, checked, flag, integer, positive
+from glmjax.io.validation import Count, Must, OnlyKeys, checked, flag, integer, positive
+from glmjax.loading.options import ModelOptions
 
 MAX_DRAFTS = 15
 _Share = Annotated[float, positive(1)]

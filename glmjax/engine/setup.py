@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from glmjax import hosts, platform
 from glmjax.chat import Prompter
-from glmjax.checkpoint import loading, synthetic
-from glmjax.checkpoint.choices import report_choices
 from glmjax.checkpoint.locate import DEMOS
 from glmjax.checkpoint.tensors import Tensors
 from glmjax.engine.engine import Engine, check_request
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.sizing import choose_sizes
+from glmjax.loading import checkpoints, platform, synthetic
+from glmjax.loading.choices import report_choices
 from glmjax.model.decoder import Decoder
-from glmjax.params import SamplingParams
+from glmjax.parallel import hosts
+from glmjax.sampling.params import SamplingParams
 
 
 class Setup:
@@ -28,7 +28,7 @@ class Setup:
         if options.shape:
             self.declared, self.prompter = synthetic.declare_one_rank(options, mtp=mtp), Prompter(None)
         else:
-            self.declared, self._files, _, self.prompter = loading.declare(options, mtp=mtp)
+            self.declared, self._files, _, self.prompter = checkpoints.declare(options, mtp=mtp)
         free = hosts.from_each(platform.bytes_left_by_weights(self.declared))
         self.free_bytes: int | None = None if None in free else min(free)
         self.sizes = choose_sizes(self.declared, options, self.free_bytes)
@@ -80,7 +80,7 @@ class Setup:
 
     def load_model(self) -> Decoder:
         if self._files:
-            return loading.read_weights(self.declared, self._files)
+            return checkpoints.read_weights(self.declared, self._files)
         platform.start(self.declared)
         report_choices(self.declared)
         return platform.allocate("the weights", lambda: synthetic.with_random_weights(self.declared))

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from glmjax import platform
 from glmjax.engine.options import EngineOptions
-from glmjax.engine.scheduler import overshoot
+from glmjax.engine.scheduling.scheduler import overshoot
 from glmjax.errors import InputError
+from glmjax.loading import platform
 from glmjax.model.decoder import Decoder
-from pallas_kernels.dense_prompts import key_room
-from pallas_kernels.paging import PAGE_SIZE
-from pallas_kernels.select_keys import SCORE_BYTES
+from pallas_kernels.arrays.paging import PAGE_SIZE
+from pallas_kernels.attention.dense_prompts import key_room
+from pallas_kernels.indexer.select_keys import SCORE_BYTES
 
 AMPLE_BYTES = 128 * 10**9  # as the free memory, where only the steps' shapes are wanted
 _CPU_CACHE_BYTES = 2**30

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from glmjax.errors import NOT_FINITE
-from glmjax.params import SamplingParams
+from glmjax.sampling.params import SamplingParams
 
 
 @dataclass(frozen=True)

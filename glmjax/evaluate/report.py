@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from glmjax.errors import InputError
-from glmjax.evaluate.grading import regraded
+from glmjax.evaluate.grading.stored import regraded
 from glmjax.evaluate.scores import mcnemar, paired_t, summarize
-from glmjax.runs import RunSpec, Sample, read_run
+from glmjax.offline.runs import RunSpec, Sample, read_run
 
 _SIGNIFICANCE = 0.05
 _LARGEST_CHANGES = 10

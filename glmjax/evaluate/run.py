@@ -5,13 +5,13 @@ from dataclasses import asdict
 from typing import Any
 
 from glmjax.errors import InputError
-from glmjax.evaluate.answers import GRADER
-from glmjax.evaluate.grading import graded, regraded
+from glmjax.evaluate.grading.answers import GRADER
+from glmjax.evaluate.grading.stored import graded, regraded
 from glmjax.evaluate.items import Item, Reply, Responder
 from glmjax.evaluate.scores import summarize
-from glmjax.evaluate.tasks import Task
-from glmjax.progress import item_progress
-from glmjax.runs import Run, RunSpec, Sample, item_digest, report_nothing_to_do
+from glmjax.evaluate.tasks.catalog import Task
+from glmjax.io.progress import item_progress
+from glmjax.offline.runs import Run, RunSpec, Sample, item_digest, report_nothing_to_do
 
 _log = logging.getLogger(__name__)
 _KEPT_CHARACTERS = 4000  # of a question; a lookup list can take megabytes

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy import stats
 
-from glmjax.runs import Sample
+from glmjax.offline.runs import Sample
 
 _CONFIDENCE = 0.95
 

@@ -2,12 +2,12 @@
 
 from glmjax.model.block import Block, Entries, State
 from glmjax.model.config import ModelConfig
-from glmjax.model.projections import Projected, Readers, forms_for, project_norm, project_one
+from glmjax.model.parts.projections import Projected, Readers, forms_for, project_norm, project_one
+from glmjax.model.parts.step import Partial, Step
+from glmjax.model.parts.weights import Scope
 from glmjax.model.residual import mixer_input
-from glmjax.model.step import Partial, Step
-from glmjax.model.weights import Scope
-from pallas_kernels.attend import absorb_and_cache, attend
-from pallas_kernels.mla_prepare import prepare_mla
+from pallas_kernels.attention.attend import absorb_and_cache, attend
+from pallas_kernels.attention.prepare import prepare_mla
 
 
 class SparseAttention(Block):

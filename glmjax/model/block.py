@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 from flax import nnx
 
-from glmjax.model.cache import Cache
 from glmjax.model.indexer import IndexerLayer
-from glmjax.model.projections import Projected, Readers
+from glmjax.model.parts.cache import Cache
+from glmjax.model.parts.projections import Projected, Readers
+from glmjax.model.parts.step import Partial, Step
 from glmjax.model.residual import HyperInput, PlainInput, Residual
-from glmjax.model.step import Partial, Step
-from pallas_kernels.dense_mla import Selection
-from pallas_kernels.stacks import Layer
+from pallas_kernels.attention.dense import Selection
+from pallas_kernels.formats.stacks import Layer
 
 
 class Entries(NamedTuple):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from glmjax.validation import Boolean, Count, Natural, Positive
+from glmjax.io.validation import Boolean, Count, Natural, Positive
 
 
 @dataclass(frozen=True)

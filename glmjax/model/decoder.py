@@ -11,26 +11,26 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int32
 
-from glmjax.model.batch import Batch
 from glmjax.model.block import State
-from glmjax.model.cache import Cache
 from glmjax.model.config import ModelConfig
 from glmjax.model.layers import declare_layers, run_layers
-from glmjax.model.loops import find_loops
 from glmjax.model.mtp import MTP_LAYER, MultiTokenPrediction, Reused
-from glmjax.model.per_device import on_each_device
-from glmjax.model.ptpc import fill_copies
+from glmjax.model.parts.batch import Batch
+from glmjax.model.parts.cache import Cache
+from glmjax.model.parts.loops import find_loops
+from glmjax.model.parts.per_device import on_each_device
+from glmjax.model.parts.ptpc import fill_copies
+from glmjax.model.parts.runtime import Runtime
+from glmjax.model.parts.step import Observer, Step
+from glmjax.model.parts.weights import FormatOf, Scope, TensorSpec
 from glmjax.model.residual import Residual
-from glmjax.model.runtime import Runtime
-from glmjax.model.step import Observer, Step
-from glmjax.model.weights import FormatOf, Scope, TensorSpec
-from pallas_kernels.activations import Activations
+from pallas_kernels.arrays.padding import pad_rows
+from pallas_kernels.attention.dense import Selection
 from pallas_kernels.backend import FLOAT32
-from pallas_kernels.dense_mla import Selection
+from pallas_kernels.formats.activations import Activations
+from pallas_kernels.formats.stacks import Layer, from_storage
 from pallas_kernels.kda.reference import keep_tokens
-from pallas_kernels.linear import linear
-from pallas_kernels.padding import pad_rows
-from pallas_kernels.stacks import Layer, from_storage
+from pallas_kernels.linear.projection import linear
 
 
 class Decoder(nnx.Module):

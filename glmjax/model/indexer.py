@@ -9,15 +9,15 @@ from typing import NamedTuple
 from flax import nnx
 from jaxtyping import Array, Int32
 
-from glmjax.model.cache import Cache
 from glmjax.model.config import ModelConfig
-from glmjax.model.projections import Projected
-from glmjax.model.step import Step
-from glmjax.model.weights import Scope
-from pallas_kernels.indexer import prepare_index
-from pallas_kernels.pooled_index import Pooling, prepare_pooled_index
-from pallas_kernels.select_keys import select_keys
-from pallas_kernels.stacks import Layer, Matrix
+from glmjax.model.parts.cache import Cache
+from glmjax.model.parts.projections import Projected
+from glmjax.model.parts.step import Step
+from glmjax.model.parts.weights import Scope
+from pallas_kernels.formats.stacks import Layer, Matrix
+from pallas_kernels.indexer.pooled import Pooling, prepare_pooled_index
+from pallas_kernels.indexer.prepare import prepare_index
+from pallas_kernels.indexer.select_keys import select_keys
 
 
 class Indexer(nnx.Module):

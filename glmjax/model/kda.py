@@ -2,15 +2,15 @@
 
 from glmjax.model.block import Block, Entries, State
 from glmjax.model.config import ModelConfig
-from glmjax.model.projections import Projected, Readers, forms_for, project_one
+from glmjax.model.parts.projections import Projected, Readers, forms_for, project_one
+from glmjax.model.parts.step import Partial, Step
+from glmjax.model.parts.weights import Scope
 from glmjax.model.residual import mixer_input
-from glmjax.model.step import Partial, Step
-from glmjax.model.weights import Scope
-from pallas_kernels.activations import Activations
-from pallas_kernels.gated_norm import gated_norm
+from pallas_kernels.formats.activations import Activations
+from pallas_kernels.kda.gated_norm import gated_norm
 from pallas_kernels.kda.inputs import KDAInputs, KDAWeights
 from pallas_kernels.kda.reference import kda
-from pallas_kernels.linear import linear
+from pallas_kernels.linear.projection import linear
 
 
 class DeltaAttention(Block):

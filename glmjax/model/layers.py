@@ -15,13 +15,13 @@ from glmjax.model.block import Entries, State, run_block
 from glmjax.model.config import LayerType, ModelConfig
 from glmjax.model.indexer import Indexer, IndexerLayer
 from glmjax.model.kda import DeltaAttention
-from glmjax.model.loops import LayerStacks, Loop
 from glmjax.model.mlp import DenseMLP
 from glmjax.model.moe import MixtureOfExperts
-from glmjax.model.ptpc import declare_copies
+from glmjax.model.parts.loops import LayerStacks, Loop
+from glmjax.model.parts.ptpc import declare_copies
+from glmjax.model.parts.step import Partial, Step
+from glmjax.model.parts.weights import Scope
 from glmjax.model.residual import Residual
-from glmjax.model.step import Partial, Step
-from glmjax.model.weights import Scope
 
 _BLOCKS = {
     "mla": SparseAttention,

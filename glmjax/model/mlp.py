@@ -4,13 +4,13 @@ from jaxtyping import Array, Float
 
 from glmjax.model.block import Block, Entries, State
 from glmjax.model.config import ModelConfig
-from glmjax.model.projections import Projected, Readers, forms_for, project_one
+from glmjax.model.parts.projections import Projected, Readers, forms_for, project_one
+from glmjax.model.parts.step import Partial, Step
+from glmjax.model.parts.swiglu import SwiGLU, SwiGLULayer
+from glmjax.model.parts.weights import Scope
 from glmjax.model.residual import mlp_input
-from glmjax.model.step import Partial, Step
-from glmjax.model.swiglu import SwiGLU, SwiGLULayer
-from glmjax.model.weights import Scope
-from pallas_kernels.activations import Activations
-from pallas_kernels.swiglu import swiglu
+from pallas_kernels.formats.activations import Activations
+from pallas_kernels.moe.swiglu import swiglu
 
 
 def gated_mlp(step: Step, x: Activations, mlp: SwiGLULayer) -> Float[Array, "tokens hidden"]:

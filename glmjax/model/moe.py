@@ -2,17 +2,17 @@
 
 from glmjax.model.block import Block, Entries, State
 from glmjax.model.config import ModelConfig
-from glmjax.model.experts import Experts
 from glmjax.model.mlp import gated_mlp
-from glmjax.model.projections import Projected, Readers, forms_for
+from glmjax.model.parts.experts import Experts
+from glmjax.model.parts.projections import Projected, Readers, forms_for
+from glmjax.model.parts.step import Partial, Step
+from glmjax.model.parts.weights import Scope
 from glmjax.model.residual import mlp_input
-from glmjax.model.step import Partial, Step
-from glmjax.model.weights import Scope
 from pallas_kernels.backend import FLOAT32
-from pallas_kernels.expert_down import expert_down
-from pallas_kernels.grouping import group_by_expert
-from pallas_kernels.router import route
-from pallas_kernels.swiglu import expert_swiglu
+from pallas_kernels.moe.expert_down import expert_down
+from pallas_kernels.moe.grouping import group_by_expert
+from pallas_kernels.moe.router import route
+from pallas_kernels.moe.swiglu import expert_swiglu
 
 
 class MixtureOfExperts(Block):

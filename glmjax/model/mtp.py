@@ -8,14 +8,14 @@ from flax import nnx
 from jaxtyping import Array, Float, Int32
 
 from glmjax.model.config import LayerType, ModelConfig
+from glmjax.model.parts.step import Step
+from glmjax.model.parts.weights import Scope
 from glmjax.model.residual import Residual
-from glmjax.model.step import Step
-from glmjax.model.weights import Scope
-from pallas_kernels.activations import Forms
 from pallas_kernels.backend import Backend
-from pallas_kernels.linear import linear
-from pallas_kernels.norm import rms_norm
-from pallas_kernels.stacks import Layer
+from pallas_kernels.formats.activations import Forms
+from pallas_kernels.formats.stacks import Layer
+from pallas_kernels.linear.projection import linear
+from pallas_kernels.residual.norm import rms_norm
 
 MTP_LAYER = LayerType(mixer="mla", indexer="own", mlp="moe")
 

@@ -7,13 +7,13 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from glmjax.model.config import HyperConfig, ModelConfig
-from glmjax.model.projections import Projected, Readers, project, project_norm
-from glmjax.model.step import Partial, Step
-from glmjax.model.weights import Scope
-from pallas_kernels.activations import Forms
-from pallas_kernels.hyper import Mixing, MixingRule, hyper_connect
-from pallas_kernels.norm import rms_norm
-from pallas_kernels.stacks import Layer, Vector
+from glmjax.model.parts.projections import Projected, Readers, project, project_norm
+from glmjax.model.parts.step import Partial, Step
+from glmjax.model.parts.weights import Scope
+from pallas_kernels.formats.activations import Forms
+from pallas_kernels.formats.stacks import Layer, Vector
+from pallas_kernels.residual.hyper import Mixing, MixingRule, hyper_connect
+from pallas_kernels.residual.norm import rms_norm
 
 
 class Residual(NamedTuple):

@@ -8,8 +8,8 @@ from starlette.requests import ClientDisconnect
 
 from glmjax.errors import InputError
 from glmjax.server.errors import ApiError
+from glmjax.server.http.wire import json_response
 from glmjax.server.routes import Routes
-from glmjax.server.wire import json_response
 
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 from glmjax.engine.completion import Completion, Delta
 from glmjax.engine.engine import Engine, Prepared
-from glmjax.params import SamplingParams
+from glmjax.sampling.params import SamplingParams
 from glmjax.server.errors import ApiError, not_finite, shutting_down
 from glmjax.server.limits import MAX_HELD_TOKENS, MAX_SEQUENCES
 from glmjax.server.metrics import Metrics

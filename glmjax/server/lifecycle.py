@@ -9,9 +9,9 @@ import threading
 
 from glmjax.engine.setup import Setup
 from glmjax.server.app import build_app
-from glmjax.server.connections import Connections, HttpServer
 from glmjax.server.driver import Driver
-from glmjax.server.listener import url_of
+from glmjax.server.http.connections import Connections, HttpServer
+from glmjax.server.http.listener import url_of
 from glmjax.server.metrics import Metrics
 from glmjax.server.options import ServerOptions
 from glmjax.server.routes import Routes

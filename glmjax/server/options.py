@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from glmjax.errors import InputError
-from glmjax.validation import Count, Natural, as_flag, check_fields, flag, integer
+from glmjax.io.validation import Count, Natural, as_flag, check_fields, flag, integer
 
 
 @dataclass(frozen=True, kw_only=True)

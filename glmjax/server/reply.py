@@ -15,9 +15,9 @@ from starlette.types import Receive, Scope, Send
 from glmjax.engine.completion import Completion, Delta
 from glmjax.server.driver import Driver, Job
 from glmjax.server.errors import ApiError
-from glmjax.server.intake import connection_check, while_connected
-from glmjax.server.task import ChoiceWriter, GenerationTask
-from glmjax.server.wire import Json, event, json_response
+from glmjax.server.http.intake import connection_check, while_connected
+from glmjax.server.http.wire import Json, event, json_response
+from glmjax.server.protocols.task import ChoiceWriter, GenerationTask
 
 _log = logging.getLogger(__name__)
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]

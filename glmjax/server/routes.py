@@ -8,20 +8,27 @@ from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from glmjax.engine.setup import Setup
-from glmjax.params import SamplingParams, check_token_ids
-from glmjax.server.chat import chat_task
-from glmjax.server.completions import completion_task
-from glmjax.server.connections import Connections
-from glmjax.server.conversation import render
+from glmjax.sampling.params import SamplingParams, check_token_ids
 from glmjax.server.driver import Driver, Job
 from glmjax.server.errors import ApiError
-from glmjax.server.fields import ChatFields, CompletionFields, ConversationFields, Fields, TextFields, TokenFields
-from glmjax.server.intake import CheckConnected, Intake
+from glmjax.server.http.connections import Connections
+from glmjax.server.http.intake import CheckConnected, Intake
+from glmjax.server.http.wire import Json, json_response
 from glmjax.server.limits import check_count, check_sequences, max_text_bytes
 from glmjax.server.options import ServerOptions
+from glmjax.server.protocols.chat import chat_task
+from glmjax.server.protocols.completions import completion_task
+from glmjax.server.protocols.conversation import render
+from glmjax.server.protocols.fields import (
+    ChatFields,
+    CompletionFields,
+    ConversationFields,
+    Fields,
+    TextFields,
+    TokenFields,
+)
+from glmjax.server.protocols.task import GenerationTask
 from glmjax.server.reply import GenerationResponse
-from glmjax.server.task import GenerationTask
-from glmjax.server.wire import Json, json_response
 
 _Fields = TypeVar("_Fields", bound=Fields)
 

@@ -23,13 +23,13 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int32
 
+from pallas_kernels.arrays.history import RingRef, Spans, load_span
+from pallas_kernels.arrays.paging import Rows
 from pallas_kernels.backend import Backend
-from pallas_kernels.history import RingRef, Spans, load_span
 from pallas_kernels.kda.inputs import KDAInputs, KDAWeights, convolved, log_decays, unit_rows
 from pallas_kernels.kda.state import KDAState, StateRef, head_state, state_ref
 from pallas_kernels.launcher import Output, launch
-from pallas_kernels.matmul import tile_width
-from pallas_kernels.paging import Rows
+from pallas_kernels.linear.matmul import tile_width
 
 CHUNK = 32
 # Decays are taken relative to the middle of a chunk's range, so exponents stay within 80, and FP32 reaches 88.

@@ -6,8 +6,8 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
-from pallas_kernels.history import RingRef, load_looking_back, ring_part
-from pallas_kernels.stacks import Vector, load_vector
+from pallas_kernels.arrays.history import RingRef, load_looking_back, ring_part
+from pallas_kernels.formats.stacks import Vector, load_vector
 
 NORM_EPS = tl.constexpr(1e-6)  # added to the sum of squares
 

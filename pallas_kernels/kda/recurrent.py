@@ -9,15 +9,15 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int32
 
+from pallas_kernels.arrays.history import RingRef, Spans, load_span, remember, ring_part
 from pallas_kernels.backend import Backend
-from pallas_kernels.history import RingRef, Spans, load_span, remember, ring_part
+from pallas_kernels.formats.stacks import Layer
 from pallas_kernels.kda import chunked
 from pallas_kernels.kda.chunked import KDAMetadata
 from pallas_kernels.kda.inputs import KDAInputs, KDAWeights, convolved, log_decays, unit_rows
 from pallas_kernels.kda.reference import kda, keep_tokens
 from pallas_kernels.kda.state import KDAState, StateRef, head_state, state_ref
 from pallas_kernels.launcher import InPlace, Output, launch
-from pallas_kernels.stacks import Layer
 
 
 @kda.register("triton")

@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
+from pallas_kernels.arrays.history import Spans
 from pallas_kernels.backend import Backend
-from pallas_kernels.history import Spans
 from pallas_kernels.kda.chunked import KDAMetadata
 from pallas_kernels.kda.inputs import NORM_EPS, KDAInputs, KDAWeights
 from pallas_kernels.kda.state import KDAState

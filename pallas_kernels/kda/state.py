@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float
 
-from pallas_kernels.history import Ring
+from pallas_kernels.arrays.history import Ring
+from pallas_kernels.formats.stacks import Layer, layer_entry
 from pallas_kernels.launcher import InPlace, Typed
-from pallas_kernels.stacks import Layer, layer_entry
 
 
 class StateRef(NamedTuple):

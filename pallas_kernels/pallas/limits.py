@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from pallas_kernels.backend import Backend
-from pallas_kernels.stacks import WHOLE, WeightFormat
+from pallas_kernels.formats.stacks import WHOLE, WeightFormat
 
 
 def multiplies(*formats: WeightFormat) -> bool:

@@ -13,10 +13,10 @@ from scipy import special, stats
 from glmjax import InputError, SamplingParams
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
-from tests.checkpoints import DATA
-from tests.compiles import no_compilation
-from tests.engine.engines import complete, demo_engine
-from tests.models import EXACT, demo_questions, score_replies
+from tests.support.checkpoints import DATA
+from tests.support.compiles import no_compilation
+from tests.support.engines import complete, demo_engine
+from tests.support.models import EXACT, demo_questions, score_replies
 
 GREEDY = SamplingParams(temperature=0, max_tokens=100)
 with_and_without_drafts = pytest.mark.parametrize("drafts", [0, pytest.param(4, marks=pytest.mark.ci)])

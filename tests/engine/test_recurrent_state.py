@@ -11,10 +11,10 @@ from glmjax import InputError, SamplingParams
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
 from glmjax.engine.sizing import bytes_per_state
-from tests.checkpoints import DATA
-from tests.compiles import no_compilation
-from tests.engine.engines import complete
-from tests.models import EXACT, cases
+from tests.support.checkpoints import DATA
+from tests.support.compiles import no_compilation
+from tests.support.engines import complete
+from tests.support.models import EXACT, cases
 
 FLASH = "tiny-flash-fp8"
 GREEDY = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True)

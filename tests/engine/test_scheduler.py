@@ -5,10 +5,10 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glmjax.engine.pages import PagePool
-from glmjax.engine.ranks import Ranks
-from glmjax.engine.scheduler import Scheduler, Sequence, overshoot
-from glmjax.engine.snapshots import Snapshots
+from glmjax.engine.scheduling.pages import PagePool
+from glmjax.engine.scheduling.ranks import Ranks
+from glmjax.engine.scheduling.scheduler import Scheduler, Sequence, overshoot
+from glmjax.engine.scheduling.snapshots import Snapshots
 
 PAGE = 8
 

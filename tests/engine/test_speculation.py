@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from glmjax import SamplingParams
-from glmjax.engine import speculation
+from glmjax.engine.device import speculation
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
-from glmjax.model.batch import Batch
-from tests.engine.draft_reference import DraftReference
-from tests.engine.engines import complete
-from tests.models import EXACT, cases, edited_copy
+from glmjax.model.parts.batch import Batch
+from tests.support.draft_reference import DraftReference
+from tests.support.engines import complete
+from tests.support.models import EXACT, cases, edited_copy
 
 pytestmark = pytest.mark.ci
 

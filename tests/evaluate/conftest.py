@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from glmjax.evaluate import server_responder
-from tests.evaluate.mock_server import MockServer
+from glmjax.evaluate.responders import server as server_responder
+from tests.support.mock_server import MockServer
 
 
 @pytest.fixture

@@ -8,10 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glmjax.chat.stops import split_reasoning
-from glmjax.evaluate import datasets, mathematics
-from glmjax.evaluate.answers import grade
-from glmjax.evaluate.numbers import as_number
+from glmjax.chat.reasoning import split_reasoning
+from glmjax.evaluate.grading import mathematics
+from glmjax.evaluate.grading.answers import grade
+from glmjax.evaluate.grading.numbers import as_number
+from glmjax.evaluate.tasks import datasets
 
 
 @pytest.mark.parametrize(
@@ -89,7 +90,7 @@ PIECES = [
 @given(st.lists(st.sampled_from(PIECES)).map("".join), st.lists(st.sampled_from(PIECES), min_size=1).map("".join))
 def test_any_text_gets_a_verdict(reply, expected):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("glmjax.evaluate.answers.are_equal", lambda *_: False)
+        patch.setattr("glmjax.evaluate.grading.answers.are_equal", lambda *_: False)
         for each in (expected.strip() or "?", "7", "B", "Paris", "x+1"):
             answer, correct = grade(reply, each)
             assert correct is False or (correct is True and answer)
@@ -309,7 +310,7 @@ TABLES = NUMBERS, EXPRESSIONS, CHOICES, TEXTS, HEADINGS, ASIDES, VARIABLES, WHOL
 @given((st.text() | st.lists(st.sampled_from([*PIECES, "utf", "Who", "?"])).map("".join)).filter(str.strip))
 def test_the_expected_answer_itself_is_right(expected):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("glmjax.evaluate.answers.are_equal", lambda *_: False)
+        patch.setattr("glmjax.evaluate.grading.answers.are_equal", lambda *_: False)
         assert grade(expected, expected)[1]
 
 
@@ -358,7 +359,7 @@ def test_a_reply_that_loops_is_wrong(piece):
 
 def test_plain_answers_load_no_algebra():
     script = (
-        "import subprocess, sys; from glmjax.evaluate.answers import grade; "
+        "import subprocess, sys; from glmjax.evaluate.grading.answers import grade; "
         "subprocess.Popen = None; assert grade('It is 3.', '3')[1] and not grade('4', '3')[1]; "
         "assert not {'sympy', 'math_verify'} & set(sys.modules)"
     )

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from glmjax.evaluate.answers import GRADER
+from glmjax.evaluate.grading.answers import GRADER
 from glmjax.evaluate.scores import mcnemar, paired_t, summarize
-from tests.command import glmjax, refusal
-from tests.evaluate.mock_server import adder, chat, failure, question_of
-from tests.evaluate.results import samples, summary
+from tests.support.command import glmjax, refusal
+from tests.support.evaluations import samples, summary
+from tests.support.mock_server import adder, chat, failure, question_of
 
 STORED = Path(__file__).parent / "format-1"  # never rewrite it: every release must open it
 

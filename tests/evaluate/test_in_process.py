@@ -5,9 +5,9 @@ import math
 
 import pytest
 
-from glmjax.evaluate import generated
-from tests.command import glmjax, refusal
-from tests.evaluate.results import samples, summary
+from glmjax.evaluate.tasks import generated
+from tests.support.command import glmjax, refusal
+from tests.support.evaluations import samples, summary
 
 SMALL = ["--max-num-seqs", "1", "--max-num-batched-tokens", "64", "--max-model-len", "320"]  # two programs to compile
 

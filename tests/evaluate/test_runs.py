@@ -9,10 +9,10 @@ import threading
 
 import pytest
 
-from glmjax.evaluate import generated
-from tests.command import glmjax, refusal
-from tests.evaluate.mock_server import MockServer, adder, chat, failure, question_of
-from tests.evaluate.results import samples, summary
+from glmjax.evaluate.tasks import generated
+from tests.support.command import glmjax, refusal
+from tests.support.evaluations import samples, summary
+from tests.support.mock_server import MockServer, adder, chat, failure, question_of
 
 QUESTIONS = [item.prompt for item in generated.arithmetic(30)]
 

@@ -10,9 +10,9 @@ import pytest
 from glmjax.chat import Tokenizer
 from glmjax.checkpoint.locate import locate
 from glmjax.errors import InputError
-from glmjax.evaluate import datasets, generated
 from glmjax.evaluate.items import Item
-from glmjax.evaluate.tasks import Task
+from glmjax.evaluate.tasks import datasets, generated
+from glmjax.evaluate.tasks.catalog import Task
 from scripts.train_demo import tasks as training
 
 TOKENIZER = Tokenizer(locate("demo"))

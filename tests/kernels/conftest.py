@@ -4,8 +4,8 @@ import pytest
 from pallas_kernels.architecture import architecture_of
 from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.catalog import create_backend
-from tests.kernels.inputs import REAL, SMALL, TRITON_PAIRS, Pair
 from tests.rigs import gfx950
+from tests.support.kernels.inputs import REAL, SMALL, TRITON_PAIRS, Pair
 
 
 @pytest.fixture

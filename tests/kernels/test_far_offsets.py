@@ -8,22 +8,22 @@ import numpy as np
 import pytest
 from jax.experimental.buffer_callback import buffer_callback
 
-from pallas_kernels.activations import Activations, Forms
 from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.arrays.paging import PAGE_SIZE
+from pallas_kernels.attention.values import expand_values
 from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.formats.activations import Activations, Forms
+from pallas_kernels.formats.stacks import Layer
+from pallas_kernels.indexer.top_k import top_k_slots
 from pallas_kernels.kda.reference import keep_tokens
-from pallas_kernels.linear import linear
-from pallas_kernels.mla_values import expand_values
-from pallas_kernels.paging import PAGE_SIZE
-from pallas_kernels.stacks import Layer
-from pallas_kernels.top_k import top_k_slots
-from tests.kernels.attending import attend, attention_inputs, latent_inputs, random_kv_b, write_latents
-from tests.kernels.experts import expert_stacks, random_routing, routed_mlp
-from tests.kernels.flash import each_size
-from tests.kernels.indexing import index_inputs, pooling_inputs, random_queries, score, write_index, write_pools
-from tests.kernels.inputs import FP8_BLOCKS, Random, assert_same, far_pages, moved, run
-from tests.kernels.recurrence import mix, step_inputs
-from tests.kernels.steps import Step
+from pallas_kernels.linear.projection import linear
+from tests.support.kernels.attention import attend, attention_inputs, latent_inputs, random_kv_b, write_latents
+from tests.support.kernels.flash import each_size
+from tests.support.kernels.indexer import index_inputs, pooling_inputs, random_queries, score, write_index, write_pools
+from tests.support.kernels.inputs import FP8_BLOCKS, Random, assert_same, far_pages, moved, run
+from tests.support.kernels.kda import mix, step_inputs
+from tests.support.kernels.moe import expert_stacks, random_routing, routed_mlp
+from tests.support.kernels.steps import Step
 
 pytestmark = pytest.mark.ci
 

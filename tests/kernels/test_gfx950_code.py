@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import pytest
 
-from pallas_kernels.activations import Forms
 from pallas_kernels.architecture import FP8_OCP
 from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.catalog import create_backend
+from pallas_kernels.formats.activations import Forms
 from tests.kernels import (
     test_codec,
     test_dense_mla,
@@ -21,9 +21,9 @@ from tests.kernels import (
     test_pooled_keys,
     test_projections,
 )
-from tests.kernels.flash import REAL_FLASH, SMALL_FLASH
-from tests.kernels.inputs import FP8_BLOCKS, PLAIN, REAL, SMALL, Pair, all_kernels
 from tests.rigs import gfx950
+from tests.support.kernels.flash import REAL_FLASH, SMALL_FLASH
+from tests.support.kernels.inputs import FP8_BLOCKS, PLAIN, REAL, SMALL, Pair, all_kernels
 
 WIDE = Pair(*(create_backend(kernels, BFLOAT16, "gfx950") for kernels in ("triton", "xla")))
 FOUR_BIT = Pair(*(replace(backend, fp4_activations=True) for backend in WIDE))

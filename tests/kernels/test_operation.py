@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import pytest
 
 from pallas_kernels import catalog
-from pallas_kernels.activations import Activations
 from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.catalog import create_backend
+from pallas_kernels.formats.activations import Activations
+from pallas_kernels.formats.stacks import PER_CHANNEL, WeightFormat
 from pallas_kernels.operation import Operation
-from pallas_kernels.stacks import PER_CHANNEL, WeightFormat
 
 
 def reference(backend):

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.server.harness import ScriptedEngine, serving
+from tests.support.servers import ScriptedEngine, serving
 
 
 @pytest.fixture(scope="session")

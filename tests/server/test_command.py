@@ -6,7 +6,7 @@ import pytest
 
 from glmjax.cli import app
 from glmjax.errors import InputError
-from glmjax.server.listener import listen
+from glmjax.server.http.listener import listen
 from glmjax.server.options import ServerOptions
 
 

@@ -7,7 +7,7 @@ import socket
 
 import pytest
 
-from tests.server.harness import PATIENCE, TEXT, ScriptedEngine, raw_request, serving, wait_until
+from tests.support.servers import PATIENCE, TEXT, ScriptedEngine, raw_request, serving, wait_until
 
 HEALTH = b"GET /health HTTP/1.1\r\nHost: x\r\n\r\n"
 REQUEST = raw_request(TEXT, {"prompt": "a"})
@@ -28,7 +28,7 @@ def is_closed(connection):
 
 @pytest.fixture
 def impatient(client, monkeypatch):
-    monkeypatch.setattr("glmjax.server.connections._SECONDS_TO_SEND", 0.3)
+    monkeypatch.setattr("glmjax.server.http.connections._SECONDS_TO_SEND", 0.3)
     return client
 
 
@@ -64,7 +64,7 @@ def test_a_client_that_does_not_read_is_dropped(monkeypatch):
         client.close()
         state = client.server._http.server_state
         wait_until(lambda: len(state.connections) == 1)
-        monkeypatch.setattr("glmjax.server.connections._SECONDS_IDLE", 0.1)
+        monkeypatch.setattr("glmjax.server.http.connections._SECONDS_IDLE", 0.1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2**16)
         connection.sendall(raw_request("/detokenize", {"tokens": [1]}))
         wait_until(lambda: not state.connections)
@@ -73,7 +73,7 @@ def test_a_client_that_does_not_read_is_dropped(monkeypatch):
 
 
 def test_a_body_in_too_many_chunks(client, monkeypatch):
-    monkeypatch.setattr("glmjax.server.connections.MAX_BODY_CHUNKS", 3)
+    monkeypatch.setattr("glmjax.server.http.connections.MAX_BODY_CHUNKS", 3)
     head = f"POST {TEXT} HTTP/1.1\r\nHost: x\r\nTransfer-Encoding: chunked\r\n\r\n".encode()
     start = head + b'e\r\n{"prompt":"a"}\r\n' + b"1\r\n \r\n" * 2
     with client.connect() as connection:
@@ -85,7 +85,7 @@ def test_a_body_in_too_many_chunks(client, monkeypatch):
 
 
 def test_a_crowd_pushes_out_the_quietest_and_leaves_room_for_health(monkeypatch):
-    monkeypatch.setattr("glmjax.server.connections.MAX_CONNECTIONS", 8)
+    monkeypatch.setattr("glmjax.server.http.connections.MAX_CONNECTIONS", 8)
     engine = ScriptedEngine()
     engine.stall_at = 0
     with serving(engine) as client, contextlib.ExitStack() as stack:

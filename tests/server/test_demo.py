@@ -8,8 +8,8 @@ import sys
 import openai
 import pytest
 
-from tests.processes import served
-from tests.server.harness import ADD, CHAT, PATIENCE, TEXT, Client, asking, events_of, wait_until
+from tests.support.processes import served
+from tests.support.servers import ADD, CHAT, PATIENCE, TEXT, Client, asking, events_of, wait_until
 
 pytestmark = pytest.mark.ci
 

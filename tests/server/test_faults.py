@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from tests.server.harness import (
+from tests.support.servers import (
     CHAT,
     PATIENCE,
     POISON,
@@ -55,7 +55,7 @@ def test_nan_in_a_scored_prompt_is_an_error(client, stream):
 
 
 def test_large_slow_prompts_do_not_hold_up_other_requests(client, engine, monkeypatch):
-    monkeypatch.setattr("glmjax.server.intake._LARGE_BODY_BYTES", 50)
+    monkeypatch.setattr("glmjax.server.http.intake._LARGE_BODY_BYTES", 50)
     entered, released, render = threading.Event(), threading.Event(), engine.prompter.render
     monkeypatch.setattr(engine.prompter, "render", lambda *a: (entered.set(), released.wait(), render(*a))[-1])
     with ThreadPoolExecutor(40) as pool:  # more than the server has worker threads
@@ -78,7 +78,7 @@ def test_a_hang_up_is_seen_behind_stray_bytes(client, engine):
 
 
 def test_tokenising_stops_for_callers_who_have_hung_up(monkeypatch):
-    monkeypatch.setattr("glmjax.server.intake._LARGE_BODY_BYTES", 0)
+    monkeypatch.setattr("glmjax.server.http.intake._LARGE_BODY_BYTES", 0)
     engine, texts, released = ScriptedEngine(), [], threading.Event()
     engine.prompter.encode = lambda text, *_: (texts.append(text), released.wait(PATIENCE), [1])[-1]
     with serving(engine) as client:

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glmjax.server import jsonsize, wire
 from glmjax.server.errors import ApiError
-from glmjax.server.fields import ChatFields
-from tests.server.harness import (
+from glmjax.server.http import jsonsize, wire
+from glmjax.server.protocols.fields import ChatFields
+from tests.support.servers import (
     ADD,
     CHAT,
     PATIENCE,
@@ -107,7 +107,7 @@ def test_json_is_measured_and_written_alike_wherever_it_is_cut(value, step):
 
 
 def test_a_list_of_prompts_is_refused_at_the_one_that_passes_the_limit(roomy, monkeypatch):
-    monkeypatch.setattr("glmjax.server.completions.MAX_TOKENS", 1500)
+    monkeypatch.setattr("glmjax.server.protocols.completions.MAX_TOKENS", 1500)
     response = roomy.post(TEXT, json={"prompt": [[1] * 500] * 9})
     assert refusal(response) == "prompt has 2000 tokens in its first 4 prompts; the limit is 1500"
 
@@ -129,7 +129,7 @@ def test_open_requests_hold_only_so_many_tokens(client, engine, monkeypatch):
 
 
 def test_waiting_bodies_hold_only_so_many_bytes_and_short_ones_pass(client, engine, monkeypatch):
-    monkeypatch.setattr("glmjax.server.intake.MAX_HELD_BODIES", 1)
+    monkeypatch.setattr("glmjax.server.http.intake.MAX_HELD_BODIES", 1)
     entered, released, render = threading.Event(), threading.Event(), engine.prompter.render
     monkeypatch.setattr(engine.prompter, "render", lambda *a: (entered.set(), released.wait(PATIENCE), render(*a))[-1])
     long = b'{"prompt": "a"}'.ljust(70_000)

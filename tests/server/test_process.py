@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.processes import served
-from tests.server.harness import PATIENCE, TEXT, Client, raw_request, wait_until
+from tests.support.processes import served
+from tests.support.servers import PATIENCE, TEXT, Client, raw_request, wait_until
 
 pytestmark = pytest.mark.ci
 
 
 @contextlib.contextmanager
 def scripted_process(step):
-    command = [sys.executable, "-m", "tests.server.scripted_process", step, "serve"]
+    command = [sys.executable, "-m", "tests.support.scripted_process", step, "serve"]
     with served(command, cwd=Path(__file__).parents[2]) as process, Client(process.url) as client:
         yield process, client
 

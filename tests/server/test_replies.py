@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.server.harness import ADD, CHAT, TEXT, ScriptedEngine, asking, serving
+from tests.support.servers import ADD, CHAT, TEXT, ScriptedEngine, asking, serving
 
 CALL = "<tool_call>add<arg_key>a</arg_key><arg_value>1</arg_value></tool_call>"
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from glmjax.params import ReplyParams, SamplingParams
-from glmjax.server.fields import NEUTRAL_VALUES
-from tests.server.harness import ADD, CHAT, TEXT, ScriptedEngine, asking, refusal, serving
+from glmjax.sampling.params import ReplyParams, SamplingParams
+from glmjax.server.protocols.fields import NEUTRAL_VALUES
+from tests.support.servers import ADD, CHAT, TEXT, ScriptedEngine, asking, refusal, serving
 
 BASES = {CHAT: asking(), TEXT: {"prompt": "Hi"}, "/tokenize": {}, "/detokenize": {}}
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,"}}

@@ -18,9 +18,9 @@ import pytest
 
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
-from tests.checkpoints import read_tensors, write_tensors
-from tests.compiles import no_compilation
-from tests.server.harness import ADD, CHAT, DEMO, POISON, TEXT, asking, serving, wait_until
+from tests.support.checkpoints import read_tensors, write_tensors
+from tests.support.compiles import no_compilation
+from tests.support.servers import ADD, CHAT, DEMO, POISON, TEXT, asking, serving, wait_until
 
 ROUNDS, REQUESTS_A_ROUND, CLIENTS = 10, 500, 24
 ALLOWED_GROWTH = {"resident MiB": 20, "Python objects": 2000, "JAX arrays": 20}  # over the last 4,000 requests

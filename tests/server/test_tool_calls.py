@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.server.harness import CHAT, asking
-from tests.tool_calls import TOOLS, call
+from tests.support.servers import CHAT, asking
+from tests.support.tool_calls import TOOLS, call
 
 WIPE = call("wipe", path="/")
 IN_DOUBT = WIPE.replace("</arg_value>", "</arg_value>" * 2)

@@ -9,7 +9,7 @@ from unittest.mock import patch
 import jax
 import numpy as np
 
-from glmjax import platform
+from glmjax.loading import platform
 from pallas_kernels.launcher import compiler, interpreter
 from pallas_kernels.launcher.spec import Launch
 from tests.rigs.gfx950.assembly import Unsupported

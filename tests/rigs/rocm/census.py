@@ -13,10 +13,11 @@ from dataclasses import replace
 
 import jax
 
-from glmjax import command_buffers, platform
-from glmjax.doctor import steps
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.sizing import choose_sizes
+from glmjax.loading import platform
+from glmjax.machine import command_buffers
+from glmjax.tools.doctor import steps
 from tests.rigs.rocm.machine import Log, faults
 
 _UNTIL_STEADY, _STEADY_STEPS = 6, 8

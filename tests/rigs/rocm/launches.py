@@ -9,7 +9,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
-from glmjax import command_buffers
+from glmjax.machine import command_buffers
 from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.catalog import create_backend
 from pallas_kernels.launcher import Output, launch

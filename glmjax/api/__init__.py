@@ -1,0 +1,1 @@
+"""What `import glmjax` offers."""

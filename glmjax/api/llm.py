@@ -1,0 +1,117 @@
+"""`glmjax.LLM`: continuous batching in the caller's process."""
+
+import contextlib
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+from glmjax.chat.control import ChatPrompt
+from glmjax.chat.reasoning import reply_params
+from glmjax.engine.batching import run_requests
+from glmjax.engine.completion import Completion
+from glmjax.engine.options import EngineOptions
+from glmjax.engine.setup import Setup
+from glmjax.errors import InputError, located
+from glmjax.io.progress import item_progress
+from glmjax.sampling.params import SamplingParams
+
+Prompt = str | Sequence[int]
+Conversation = Sequence[Mapping[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+@dataclass(frozen=True)
+class RequestOutput:
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[float | None] | None
+    outputs: list[Completion]  # `n` of them
+
+
+class LLM:
+    """A loaded model and its engine. Use it from one thread at a time.
+
+    Args:
+        model, sharding, dtype, kernels, kv_cache_dtype, kda_ptpc, fuse_shared_expert, tile_table: as for `glmjax.load`.
+        tensor_parallel_size: in place of `sharding`, splits everything that can be split this many ways.
+        gpu_memory_utilization: the share of each GPU to take; 0.9 unless JAX was told otherwise.
+        max_model_len: the most tokens of a prompt and its output. By default the model's limit, or what fits.
+        max_num_seqs: the most sequences that run at once, on each data-parallel rank. So are the next two counts.
+        max_num_batched_tokens: the most tokens of a step. Longer prompts run in chunks.
+        num_gpu_blocks_override: the number of 64-token cache pages. By default, what free memory holds.
+        enable_prefix_caching: whether prompts that start alike share pages.
+        state_cache_memory_bytes: the memory of each GPU in which the prefix cache keeps snapshots of KDA's state.
+        speculative_config: `{"method": "mtp", "num_speculative_tokens": 3}` drafts with the checkpoint's MTP layer.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] = "demo",
+        *,
+        sharding: str | os.PathLike[str] | None = None,
+        tensor_parallel_size: int | None = None,
+        dtype: str = "auto",
+        kernels: str = "auto",
+        kv_cache_dtype: str = "auto",
+        kda_ptpc: str | Sequence[str] | None = None,
+        fuse_shared_expert: str = "auto",
+        tile_table: str | os.PathLike[str] | None = None,
+        gpu_memory_utilization: float | None = None,
+        max_model_len: int | None = None,
+        max_num_seqs: int | None = None,
+        max_num_batched_tokens: int | None = None,
+        num_gpu_blocks_override: int | None = None,
+        enable_prefix_caching: bool = True,
+        state_cache_memory_bytes: int | None = None,
+        speculative_config: Mapping[str, Any] | None = None,
+    ) -> None:
+        setup = Setup(EngineOptions(**{name: value for name, value in locals().items() if name != "self"}))
+        self._prompter, self._engine = setup.prompter, setup.start()
+
+    def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
+        """Continues raw text or token ids. `sampling_params` is one for all prompts, or a list with one for each."""
+        if isinstance(prompts, Mapping) or not isinstance(prompts, Collection):
+            raise InputError(f"prompts must be text, token ids or a list of either, not {type(prompts).__name__}")
+        is_one = isinstance(prompts, str) or isinstance(next(iter(prompts), None), Integral)
+        prompt_list: Sequence[Any] = [prompts] if is_one else prompts
+        params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompt_list)
+        if len(params) != len(prompt_list):
+            raise InputError(f"there are {len(prompt_list)} prompts but {len(params)} SamplingParams")
+        requests = []
+        for number, (prompt, options) in enumerate(zip(prompt_list, params, strict=True)):
+            if not isinstance(options, SamplingParams | None):
+                raise InputError(f"sampling_params must be glmjax.SamplingParams, not {type(options).__name__}")
+            with located(f"prompt {number}"):
+                options = options or SamplingParams()
+                options = reply_params(options, prompt) if isinstance(prompt, ChatPrompt) else options
+                requests.append((self._prompter.encode(prompt, self._engine.sizes.max_model_len), options))
+                self._engine.check(*requests[-1])
+
+        outputs = {}
+        results = contextlib.closing(run_requests(self._engine, requests))
+        with results as finished, item_progress("Generating", len(requests)) as advance:
+            for place, completions in finished:
+                outputs[place] = RequestOutput(requests[place][0], completions[0].prompt_logprobs, completions)
+                advance(1)
+        return [outputs[place] for place in range(len(requests))]
+
+    def chat(
+        self,
+        conversations: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Replies through the checkpoint's chat template. The text is the model's own, think and tool tags included."""
+        if not isinstance(conversations, list | tuple):
+            raise InputError("conversations must be a list of messages, or a list of such lists")
+        conversation_list: Sequence[Any] = (
+            [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
+        )
+        prompts = []
+        for number, messages in enumerate(conversation_list):
+            with located(f"conversation {number}"):
+                prompts.append(self._prompter.render(messages, tools, chat_template_kwargs))
+        return self.generate(prompts, sampling_params)

@@ -1,0 +1,41 @@
+"""`glmjax.load`."""
+
+import os
+from collections.abc import Sequence
+
+from glmjax.loading import platform
+from glmjax.loading.checkpoints import declare, read_weights
+from glmjax.loading.options import ModelOptions
+from glmjax.model.decoder import Decoder
+
+
+def load(
+    model: str | os.PathLike[str] = "demo",
+    *,
+    sharding: str | os.PathLike[str] = "single",
+    dtype: str = "auto",
+    kernels: str = "auto",
+    kv_cache_dtype: str = "auto",
+    kda_ptpc: str | Sequence[str] | None = None,
+    fuse_shared_expert: str = "auto",
+    tile_table: str | os.PathLike[str] | None = None,
+) -> Decoder:
+    """Loads a GLM-5.x checkpoint as a Flax NNX module, to pass to `glmjax.generate`.
+
+    Args:
+        model: a folder, a Hugging Face name, or a built-in toy: "demo" or "demo-flash".
+        sharding: "single", "tp4", "tp8", "tp8-ep8", "dp8-ep8", or the path of a sharding file.
+        dtype: "bfloat16", or "float32" for exact mode. "auto" is float32 for the xla kernels on a CPU.
+        kernels: "triton" or "xla". "auto" is triton on a GPU, unless `dtype` is float32.
+        kv_cache_dtype: "bfloat16" or "fp8" for the latent cache. "auto" follows `dtype`.
+        kda_ptpc: KDA's projections to run in FP8 in large prompt steps: "qkv_proj,f_a_proj,g_a_proj", "o_proj" or all.
+        fuse_shared_expert: "on" runs it as one more routed expert, "off" apart; "auto" fuses where it can and gains.
+        tile_table: a file of tile rules, which come before the bundled ones.
+
+    Raises:
+        InputError: the checkpoint or an option cannot be used. This comes before any weight is read.
+    """
+    options = ModelOptions(**locals())
+    platform.start_jax(None)
+    found = declare(options)
+    return read_weights(found.declared, found.files)

@@ -1,0 +1,1 @@
+"""From GLM's markup to tool calls."""

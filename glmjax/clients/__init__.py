@@ -1,0 +1,1 @@
+"""Clients of servers, for evaluation and benchmarks."""

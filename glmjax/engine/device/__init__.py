@@ -1,0 +1,1 @@
+"""The device program, and the host code that queues it."""

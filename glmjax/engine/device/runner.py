@@ -1,0 +1,169 @@
+"""The host's side of the device: owns the cache and the sequences' states, pads work to a few shapes, and queues it."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import SingleDeviceSharding
+from jaxtyping import Array, Float, Int32
+
+from glmjax.engine.device import step as device
+from glmjax.engine.device.step import FROM_DEVICE, Scores, StepOutputs
+from glmjax.engine.scheduling import scheduler
+from glmjax.engine.scheduling.scheduler import Work
+from glmjax.engine.sizing import Sizes, StepShape
+from glmjax.io.progress import item_progress
+from glmjax.loading import platform
+from glmjax.machine import compiling
+from glmjax.model.decoder import Decoder
+from glmjax.sampling.sampler import GENERATED, IN_PROMPT, OPTIONS, Sampler
+
+SCORED_ROWS = 64  # at a time
+
+
+class Offsets(NamedTuple):
+    """Where a sequence stands in a step's arrays."""
+
+    sequence: int
+    first_row: int
+
+
+class Queued(NamedTuple):
+    """A step's results, which the device may still be working on."""
+
+    sampled: Int32[Array, "sequences columns"]  # in the host's memory, for `Sampled.unpack`
+    hidden: Float[Array, "tokens hidden"]  # until the next step is queued
+    offsets: list[Offsets]
+
+
+class Runner:
+    def __init__(self, model: Decoder, sizes: Sizes) -> None:
+        self._model, self._sizes = model, sizes
+        # Flattened once: walking the modules would cost more host time than the rest of a step.
+        self._weights, structure = jax.tree.flatten(model)
+        whole, cache = model.runtime.layout.sharding(), model.cache_shardings
+
+        def jit(function: Callable[..., Any], outputs: Any = whole, **options: Any) -> Any:
+            return compiling.jit(function, model.runtime, out_shardings=outputs, **options)
+
+        def with_model(function: Callable[..., Any]) -> Callable[..., Any]:
+            def run(weights: list[Array], *arguments: Any) -> Any:
+                return function(jax.tree.unflatten(structure, weights), *arguments)
+
+            run.__name__ = function.__name__
+            return run
+
+        results = StepOutputs._make([whole, model.runtime.layout.sharding("sequences")])
+        in_place = {"static_argnums": 5, "donate_argnums": (1, 2, 3), "keep_unused": True}
+        self._step = jit(with_model(device.step_in_place), (cache, whole, results), **in_place)
+        self._empty_results = jit(functools.partial(StepOutputs.empty, model, sizes), results, static_argnums=0)
+        self._results: dict[StepShape, StepOutputs] = {}
+        self._host = SingleDeviceSharding(model.runtime.layout.mesh.local_devices[0], memory_kind="pinned_host")
+        self._score = jit(with_model(device.score), static_argnums=3)
+        self._reset_state = jit(device.reset_state, donate_argnums=0)
+        self._copy_in_cache = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
+        self._take_rows = jit(lambda hidden, rows: hidden[rows])
+        self._programs: dict[StepShape, Any] = {}
+        empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
+        self.cache, self.states = platform.allocate("the cache", empty_state)
+        self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)
+
+        # Padding wastes less on a GPU's finer ladder, and a CPU is slow to compile.
+        self._shapes = sizes.step_shapes(2 if jax.default_backend() == "gpu" else 4)
+
+    def warm_up(self) -> None:
+        """Compiles and runs every program that any request can need."""
+        shapes = self._shapes
+        with ThreadPoolExecutor() as compilers, item_progress("Compiling", len(shapes)) as advance:
+            for _ in compilers.map(self.program, shapes):
+                advance(1)
+        nobody = scheduler.Sequence([], 0, state_index=self._sizes.max_sequences)
+        self.reset_state(nobody, [], [], Sampler._make([np.zeros(2, np.uint32), *np.ones(len(OPTIONS))]))
+        if self._sizes.snapshots:
+            self._copy_state(0, nobody.state_index, nobody.state_index)
+        for shape in shapes:
+            hidden = self._run(shape, []).hidden
+            jax.block_until_ready([self.score(hidden, [0], [0], with_top) for with_top in (False, True)])
+
+    def program(self, shape: StepShape) -> Any:
+        if shape not in self._programs:
+            arguments = self._weights, self.cache, self.states, self._empty_results.eval_shape(shape)
+            self._programs[shape] = self._step.lower(*arguments, self._inputs(shape, [], []), shape).compile()
+        return self._programs[shape]
+
+    def reset_state(
+        self, sequence: scheduler.Sequence, prompt: Sequence[int], output: Sequence[int], sampler: Sampler
+    ) -> None:
+        page_row = np.zeros(self._sizes.pages_per_sequence, np.int32)
+        page_row[: len(sequence.pages)] = sequence.pages
+        history = np.zeros(self._model.config.vocab_size, np.int32)
+        history[np.array(prompt, int)] = IN_PROMPT
+        np.add.at(history, np.array(output, int), GENERATED)
+        sampler = Sampler(sampler.key, *np.array(sampler[1:], np.float32))
+        row = self._sizes.state_row(sequence.rank, sequence.state_index)
+        self.states = self._reset_state(self.states, np.int32(row), page_row, history, sampler)
+
+    def run(self, step: Sequence[Work]) -> Queued:
+        """Queues a step. Each rank's tokens are packed in the order given."""
+        tokens = Counter[int]()
+        for work in step:
+            tokens[work.sequence.rank] += work.count
+        decodes = all(work.start is None for work in step)
+        shapes = [shape for shape in self._shapes if bool(shape.per_sequence) == decodes]
+        return self._run(next(shape for shape in shapes if shape.tokens >= max(tokens.values())), step)
+
+    def score(
+        self, hidden: Float[Array, "tokens hidden"], rows: Sequence[int], targets: Sequence[int], with_top: bool
+    ) -> list[Scores]:
+        """Queues the scoring of these rows, in blocks. The last block is padded."""
+        blocks = np.pad(np.array([rows, targets], np.int32), ((0, 0), (0, -len(rows) % SCORED_ROWS)))
+        return [
+            self._score(self._weights, self._take_rows(hidden, block_rows), block_targets, with_top)
+            for block_rows, block_targets in zip(*blocks.reshape(2, -1, SCORED_ROWS), strict=True)
+        ]
+
+    def _run(self, shape: StepShape, step: Sequence[Work]) -> Queued:
+        offsets = []
+        free = [Offsets(rank * shape.sequences, rank * shape.tokens) for rank in range(self._sizes.ranks)]
+        for work in step:
+            rank = work.sequence.rank
+            offsets.append(free[rank])
+            free[rank] = Offsets(free[rank].sequence + 1, free[rank].first_row + work.count)
+            if work.restore is not None:
+                self._copy_state(rank, work.restore, work.sequence.state_index)
+        program, inputs = self.program(shape), self._inputs(shape, step, offsets)
+        results = self._results.pop(shape, None) or self._empty_results(shape)
+        self.cache, self.states, results = program(self._weights, self.cache, self.states, results, inputs)
+        self._results[shape], sampled = results, jax.device_put(results.sampled.addressable_data(0), self._host)
+        for work in step:
+            if work.save is not None:
+                self._copy_state(work.sequence.rank, work.sequence.state_index, work.save)
+        return Queued(sampled, results.hidden, offsets)
+
+    def _copy_state(self, rank: int, source: int, target: int) -> None:
+        # The other ranks copy their padding's state.
+        indices = np.full((2, self._sizes.ranks), self._sizes.max_sequences, np.int32)
+        indices[:, rank] = source, target
+        self.cache = self._copy_in_cache(self._weights, self.cache, *indices)
+
+    def _inputs(
+        self, shape: StepShape, step: Sequence[Work], offsets: Sequence[Offsets]
+    ) -> Int32[np.ndarray, " inputs"]:
+        sizes = self._sizes
+        token_ids = np.zeros(sizes.ranks * shape.tokens, np.int32)
+        input_rows = np.zeros((len(device.SequenceInputs._fields), sizes.ranks * shape.sequences), np.int32)
+        padding = [sizes.state_row(rank, sizes.max_sequences) for rank in range(sizes.ranks)]
+        input_rows[0] = np.repeat(padding, shape.sequences)
+        for work, (index, row) in zip(step, offsets, strict=True):
+            sequence, past, next_token = work.sequence, FROM_DEVICE, FROM_DEVICE
+            if work.start is not None:
+                past, end = work.start, work.start + work.count
+                token_ids[row : row + work.count] = sequence.tokens[past:end]
+                next_token = FROM_DEVICE if work.samples else sequence.tokens[end]
+            state_row = sizes.state_row(sequence.rank, sequence.state_index)
+            input_rows[:, index] = state_row, work.count, past, next_token, len(sequence.pages) - 1, sequence.pages[-1]
+        return np.concatenate([token_ids, input_rows.ravel()])

@@ -1,0 +1,215 @@
+"""The engine's device program: run a batch, sample, check the drafts, and draft again.
+
+Each running sequence has a state that stays on the device, so a step can be queued before the host has seen
+what the one before it sampled.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int32
+
+from glmjax.engine.device.speculation import count_accepted, draft_tokens
+from glmjax.engine.sizing import Sizes, StepShape
+from glmjax.model.decoder import Decoder
+from glmjax.model.parts.batch import Batch
+from glmjax.model.parts.cache import Cache
+from glmjax.sampling.params import MAX_TOP_LOGPROBS
+from glmjax.sampling.sampler import GENERATED, OPTIONS, Sampler, sample
+
+FROM_DEVICE = -1
+
+
+class SequenceStates(NamedTuple):
+    """Each rank's rows in turn. A rank's last row belongs to no sequence. Padding uses it."""
+
+    page_table: Int32[Array, "states pages"]
+    lengths: Int32[Array, " states"]  # tokens in the cache
+    pending: Int32[Array, "states 1+drafts"]  # the last sampled token, then the drafts that follow it
+    history: Int32[Array, "states vocab"]
+    sampler: Sampler
+
+    @classmethod
+    def empty(cls, sizes: Sizes, vocab_size: int) -> "SequenceStates":
+        rows = sizes.ranks * (sizes.max_sequences + 1)
+
+        def zeros(*shape: int) -> Int32[Array, "states ..."]:
+            return jnp.zeros((rows, *shape), jnp.int32)
+
+        sampler = Sampler(zeros(2).astype(jnp.uint32), *(jnp.ones(rows, jnp.float32) for _ in OPTIONS))
+        return cls(zeros(sizes.pages_per_sequence), zeros(), zeros(1 + sizes.drafts), zeros(vocab_size), sampler)
+
+
+class SequenceInputs(NamedTuple):
+    """What the host says about each sequence of a step. It travels as the rows of one array."""
+
+    state_row: Int32[Array, " sequences"]
+    new_tokens: Int32[Array, " sequences"]
+    past: Int32[Array, " sequences"]  # FROM_DEVICE when decoding: then the tokens come from there too
+    next_token: Int32[Array, " sequences"]  # after a prompt chunk; FROM_DEVICE if it is to be sampled
+    last_page_index: Int32[Array, " sequences"]
+    last_page: Int32[Array, " sequences"]
+
+
+class Sampled(NamedTuple):
+    """The first `counts` entries of a row are real."""
+
+    token_ids: Int32[Array, "sequences 1+drafts"]
+    logprobs: Float[Array, "sequences 1+drafts"]
+    counts: Int32[Array, " sequences"]
+
+    def pack(self) -> Int32[Array, "sequences columns"]:
+        return jnp.concatenate([self.token_ids, self.logprobs.view(jnp.int32), self.counts[:, None]], axis=1)
+
+    @classmethod
+    def unpack(cls, packed: Int32[np.ndarray, "sequences columns"]) -> "Sampled":
+        token_ids, logprobs = np.split(packed[:, :-1], 2, axis=1)
+        return cls._make([token_ids, logprobs.view(np.float32), packed[:, -1]])
+
+
+class StepOutputs(NamedTuple):
+    sampled: Int32[Array, "sequences columns"]
+    hidden: Float[Array, "tokens hidden"]
+
+    @classmethod
+    def empty(cls, model: Decoder, sizes: Sizes, shape: StepShape) -> "StepOutputs":
+        sampled = jnp.zeros((sizes.ranks * shape.sequences, 2 * (1 + sizes.drafts) + 1), jnp.int32)
+        hidden = jnp.zeros((sizes.ranks * shape.tokens, model.config.hidden_size), model.runtime.backend.dtype)
+        return cls(sampled, hidden)
+
+
+class Scores(NamedTuple):
+    logprobs: Float[Array, " rows"]
+    top_token_ids: Int32[Array, "rows top"]
+    top_logprobs: Float[Array, "rows top"]
+
+
+def empty_state(model: Decoder, sizes: Sizes) -> tuple[Cache, SequenceStates]:
+    cache = model.new_cache(sizes.pages, sizes.snapshot_indices.stop, sizes.drafts)
+    return cache, SequenceStates.empty(sizes, model.config.vocab_size)
+
+
+def reset_state(
+    states: SequenceStates,
+    state_row: Int32[Array, ""],
+    pages: Int32[Array, " pages"],
+    history: Int32[Array, " vocab"],
+    sampler: Sampler,
+) -> SequenceStates:
+    return states._replace(
+        page_table=states.page_table.at[state_row].set(pages),
+        history=states.history.at[state_row].set(history),
+        sampler=jax.tree.map(lambda rows, value: rows.at[state_row].set(value), states.sampler, sampler),
+    )
+
+
+def step_in_place(
+    model: Decoder,
+    cache: Cache,
+    states: SequenceStates,
+    _earlier: StepOutputs,
+    inputs: Int32[Array, " inputs"],
+    shape: StepShape,
+) -> tuple[Cache, SequenceStates, StepOutputs]:
+    """`step` as the host calls it: one copy each way, and results that take the place of the earlier ones.
+
+    XLA rewrites a command buffer when any array in it moves, and borrows the results' memory for the layers' work.
+    """
+    token_ids, input_rows = jnp.split(inputs, [model.ranks * shape.tokens])
+    input_rows = input_rows.reshape(len(SequenceInputs._fields), -1)
+    cache, states, sampled, hidden = step(model, cache, states, token_ids, input_rows, shape.per_sequence)
+    return cache, states, StepOutputs(sampled.pack(), hidden)
+
+
+def step(
+    model: Decoder,
+    cache: Cache,
+    states: SequenceStates,
+    token_ids: Int32[Array, " tokens"],
+    input_rows: Int32[Array, "6 sequences"],
+    per_sequence: int | None,
+) -> tuple[Cache, SequenceStates, Sampled, Float[Array, "tokens hidden"]]:
+    given, drafts = SequenceInputs(*input_rows), states.pending.shape[1] - 1
+    own_rows = given.state_row
+    decoding, samples = given.past == FROM_DEVICE, given.next_token == FROM_DEVICE
+    page_table = states.page_table.at[own_rows, given.last_page_index].set(given.last_page)
+    pending, sampler = states.pending[own_rows], jax.tree.map(lambda rows: rows[own_rows], states.sampler)
+
+    past = jnp.where(decoding, states.lengths[own_rows], given.past)
+    state_indices = own_rows % (len(page_table) // model.ranks)
+    batch = Batch(token_ids, given.new_tokens, past, page_table[own_rows], per_sequence, state_indices, model.ranks)
+    batch = batch.with_tokens(_place(token_ids, batch.starts, pending, decoding))
+    if per_sequence is None:
+        batch = batch.with_decoding(decoding, 1 + drafts)
+    hidden, cache = model(batch, cache)
+
+    # A decoding sequence is sampled after its last token and after each draft; a prompt chunk, after its last token.
+    first_row = jnp.where(decoding, batch.starts, batch.last_rows)
+    first_position = past + jnp.where(decoding, 1, given.new_tokens)
+    tokens, logprobs = _sample(model, hidden, first_row, first_position, pending, sampler, states.history[own_rows])
+    accepted = jnp.where(decoding, count_accepted(pending[:, 1:], tokens), 0)
+    lengths = first_position + accepted
+    last_token = jnp.take_along_axis(tokens, accepted[:, None], axis=1)
+
+    pending = last_token
+    if drafts:
+        cache = model.keep(batch, lengths - past, cache)
+        following = jnp.roll(batch.token_ids, -1)
+        following = _place(following, batch.starts, tokens, decoding)
+        after_chunk = jnp.where(samples, tokens[:, 0], given.next_token)[:, None]
+        following = _place(following, batch.last_rows, after_chunk, ~decoding & (given.new_tokens > 0))
+        drafted, cache = draft_tokens(
+            model, batch.with_tokens(following), hidden, cache, first_row + accepted, lengths, sampler, drafts
+        )
+        pending = jnp.concatenate([last_token, drafted], axis=1)
+
+    emitted = samples[:, None] & (jnp.arange(1 + drafts) <= accepted[:, None])
+    states = states._replace(
+        page_table=page_table,
+        lengths=states.lengths.at[own_rows].set(lengths),
+        pending=states.pending.at[own_rows].set(pending),
+        history=states.history.at[own_rows[:, None], tokens].add(GENERATED * emitted),
+    )
+    return cache, states, Sampled(tokens, logprobs, accepted + 1), hidden
+
+
+def score(
+    model: Decoder, hidden: Float[Array, "rows hidden"], targets: Int32[Array, " rows"], with_top: bool
+) -> Scores:
+    """The log-probability of each row's target and, if asked for, the likeliest tokens that have text."""
+    logprobs = jax.nn.log_softmax(model.logits(hidden))
+    with_text = logprobs[:, : model.runtime.text_vocab_size]
+    top_logprobs, top_token_ids = jax.lax.top_k(with_text, min(MAX_TOP_LOGPROBS * with_top, with_text.shape[1]))
+    return Scores(jnp.take_along_axis(logprobs, targets[:, None], axis=1)[:, 0], top_token_ids, top_logprobs)
+
+
+def _place(
+    token_ids: Int32[Array, " tokens"],
+    starts: Int32[Array, " sequences"],
+    runs: Int32[Array, "sequences run"],
+    chosen: Bool[Array, " sequences"],
+) -> Int32[Array, " tokens"]:
+    """Writes the chosen sequences' runs into a batch's tokens."""
+    rows = jnp.where(chosen[:, None], starts[:, None] + jnp.arange(runs.shape[1]), token_ids.size)
+    return token_ids.at[rows].set(runs, mode="drop")
+
+
+def _sample(
+    model: Decoder,
+    hidden: Float[Array, "tokens hidden"],
+    first_row: Int32[Array, " sequences"],
+    first_position: Int32[Array, " sequences"],
+    pending: Int32[Array, "sequences 1+drafts"],
+    sampler: Sampler,
+    history: Int32[Array, "sequences vocab"],
+) -> tuple[Int32[Array, "sequences 1+drafts"], Float[Array, "sequences 1+drafts"]]:
+    """Samples each row as plain decoding would if the drafts before it were right, penalties included."""
+    offsets = jnp.arange(pending.shape[1])
+    logits = model.logits(hidden[(first_row[:, None] + offsets).reshape(-1)]).reshape(*pending.shape, -1)
+    drafted = jax.nn.one_hot(pending.at[:, 0].set(-1), history.shape[1], dtype=jnp.int32)
+    histories = history[:, None] + GENERATED * drafted.cumsum(axis=1)
+    one_row = functools.partial(sample, text_vocab_size=model.runtime.text_vocab_size)
+    return jax.vmap(jax.vmap(one_row, (0, None, 0, 0)))(logits, sampler, histories, first_position[:, None] + offsets)

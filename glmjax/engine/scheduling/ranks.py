@@ -1,0 +1,47 @@
+"""One scheduler for each data-parallel rank. A sequence stays on the rank that it is first given to."""
+
+from collections import abc
+
+from glmjax.engine.scheduling.scheduler import Scheduler, Sequence, Work
+
+
+class Ranks:
+    def __init__(self, schedulers: abc.Sequence[Scheduler]) -> None:
+        self._schedulers = schedulers
+
+    # Each queue is copied in one go, since another thread may ask.
+    @property
+    def waiting(self) -> list[Sequence]:
+        return [sequence for scheduler in self._schedulers for sequence in list(scheduler.waiting)]
+
+    @property
+    def running(self) -> list[Sequence]:
+        return [sequence for scheduler in self._schedulers for sequence in list(scheduler.running)]
+
+    @property
+    def preemptions(self) -> int:
+        return sum(scheduler.preemptions for scheduler in self._schedulers)
+
+    @property
+    def pages_in_use(self) -> float:
+        """As a share of all."""
+        return sum(1 - each.pool.free / each.pool.size for each in self._schedulers) / len(self._schedulers)
+
+    def digests(self, prompt: list[int]) -> list[bytes]:
+        """Of its pages, which are the same on every rank. Any thread may call it."""
+        return self._schedulers[0].digests(Sequence(prompt, len(prompt)))
+
+    def add(self, sequence: Sequence) -> None:
+        if len(self._schedulers) > 1:
+            costs = [scheduler.cost_of(sequence) for scheduler in self._schedulers]
+            sequence.rank = costs.index(min(costs))
+        self._schedulers[sequence.rank].add(sequence)
+
+    def schedule(self) -> list[Work]:
+        return [work for scheduler in self._schedulers for work in scheduler.schedule()]
+
+    def record(self, sequence: Sequence, tokens: list[int]) -> None:
+        self._schedulers[sequence.rank].record(sequence, tokens)
+
+    def remove(self, sequence: Sequence, *, spoiled: bool = False) -> None:
+        self._schedulers[sequence.rank].remove(sequence, spoiled=spoiled)

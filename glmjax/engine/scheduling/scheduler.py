@@ -1,0 +1,223 @@
+"""Decides what each step runs: requests share the batch, and prompt chunks run beside the decoding sequences.
+
+A step is scheduled while the one before it still runs. So the scheduler does not know a decoding sequence's last
+tokens, nor how many of its drafts were accepted. The device does, and pages are provided for the most there can be.
+"""
+
+import hashlib
+from array import array
+from collections import Counter, deque
+from dataclasses import dataclass, field
+
+from glmjax.engine.scheduling.pages import PagePool
+from glmjax.engine.scheduling.snapshots import Snapshots
+from glmjax.engine.scheduling.waiting import Waiting
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]  # the prompt, which choices share until they start; then the output that the host has seen
+    max_length: int
+    reuses_prefix: bool = True  # not while its prompt has to be scored
+    request: int = 0  # sequences with the same number start in the order they came
+
+    rank: int = 0
+    state_index: int = -1  # its row of that rank's state, while it runs
+    pages: list[int] = field(default_factory=list)
+    prefilled: int = 0
+    decoding: bool = False
+    in_flight: int = 0  # steps that will each yield it at least one token
+    admissions: int = 0
+    reused_tokens: int = 0  # found in the prefix cache when it was first admitted
+    digests: list[bytes] = field(default_factory=list)  # shared like `tokens`
+    published: int = 0
+    stops: list[int] = field(default_factory=list)  # page counts at which its prefill pauses for a snapshot
+
+
+@dataclass(frozen=True)
+class Work:
+    """One sequence's part of a step."""
+
+    sequence: Sequence
+    admission: int
+    start: int | None  # of a prompt chunk; None when decoding
+    count: int
+    samples: bool
+    first: bool = False  # its state is new, and must be set up
+    restore: int | None = None  # the snapshot to copy into its state before the step
+    save: int | None = None  # and the one to copy its state to afterwards
+
+    @property
+    def current(self) -> bool:
+        """False once the sequence has ended or been preempted: the step's result for it is then dropped."""
+        return self.sequence.state_index >= 0 and self.admission == self.sequence.admissions
+
+
+def overshoot(drafts: int) -> int:
+    """How far past its `max_length` a sequence may need pages: for steps in flight, and for drafts."""
+    return 3 * drafts + 1
+
+
+class Scheduler:
+    def __init__(
+        self,
+        pool: PagePool,
+        *,
+        page_size: int,
+        max_sequences: int,
+        token_budget: int,
+        drafts: int,
+        prefix_caching: bool,
+        snapshots: Snapshots | None = None,
+    ) -> None:
+        """With `snapshots`, a cached prefix is of use only as far as the last one in it."""
+        assert token_budget >= max_sequences * (1 + drafts), "every running sequence must be able to decode"
+        assert overshoot(drafts) <= page_size, "a step adds at most one page to a sequence"
+        self.pool = pool
+        self.waiting = Waiting[Sequence]()
+        self.running: list[Sequence] = []  # oldest first
+        self.preemptions = 0
+        self._page_size, self._token_budget, self._drafts = page_size, token_budget, drafts
+        self._prefix_caching, self._snapshots = prefix_caching, snapshots
+        self._being_saved: set[bytes] = set()  # by the step that is being scheduled
+        self._free_states = list(reversed(range(max_sequences)))
+        self._held_tokens = 0  # of all sequences, running or waiting
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.add(sequence, sequence.request)
+        self._held_tokens += len(sequence.tokens)
+
+    def cost_of(self, sequence: Sequence) -> tuple[int, int]:
+        """Of adding it here: how many could then not run, and the tokens to hold, less those found cached."""
+        cached = len(self.pool.find(self.digests(sequence))) * self._page_size
+        return max(len(self.waiting) + 1 - len(self._free_states), 0), self._held_tokens - cached
+
+    def schedule(self) -> list[Work]:
+        self._share_batch()
+        preemptions = self.preemptions
+        self._being_saved.clear()
+        step = [work for sequence in list(self.running) if (work := self._decode(sequence))]
+        budget = self._token_budget - sum(work.count for work in step)
+        prefilling = deque(sequence for sequence in self.running if not sequence.decoding)
+        while budget:
+            first = not prefilling
+            if first and (self.preemptions > preemptions or not self._admit()):
+                break
+            step.append(self._prefill(self.running[-1] if first else prefilling.popleft(), budget, first))
+            budget -= step[-1].count
+        return step
+
+    def record(self, sequence: Sequence, tokens: list[int]) -> None:
+        """Takes what a step yielded. The last token is not cached yet."""
+        sequence.tokens += tokens
+        self._held_tokens += len(tokens)
+        sequence.in_flight -= 1
+        self._publish(sequence, len(sequence.tokens) - 1)
+
+    def remove(self, sequence: Sequence, *, spoiled: bool = False) -> None:
+        """The pages and snapshots of a `spoiled` sequence leave the prefix cache."""
+        self._held_tokens -= len(sequence.tokens)
+        if sequence.state_index < 0:
+            self.waiting.remove(sequence)
+        else:
+            self._release(sequence, spoiled=spoiled)
+
+    def _release(self, sequence: Sequence, *, spoiled: bool = False) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence.pages, spoiled=spoiled)
+        if spoiled and self._snapshots:
+            self._snapshots.forget(sequence.digests)
+        self._free_states.append(sequence.state_index)
+        sequence.state_index, sequence.pages, sequence.decoding, sequence.in_flight = -1, [], False, 0
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        self.waiting.add(sequence, sequence.request, in_front=True)
+        self.preemptions += 1
+
+    def _running_by_request(self) -> Counter[int]:
+        return Counter(sequence.request for sequence in self.running)
+
+    def _share_batch(self) -> None:
+        """A request with over half of a full batch yields a sequence to one with none. Smaller ones lose no work."""
+        if self._free_states or not self.waiting:
+            return
+        running = self._running_by_request()
+        [(largest, held)] = running.most_common(1)
+        if held > max(len(self.running) // 2, 1) and not running[self.waiting.next(running).request]:
+            self._preempt(next(sequence for sequence in reversed(self.running) if sequence.request == largest))
+
+    def _decode(self, sequence: Sequence) -> Work | None:
+        if not sequence.decoding or len(sequence.tokens) + sequence.in_flight >= sequence.max_length:
+            return None
+        reach = len(sequence.tokens) - 1 + (sequence.in_flight + 1) * (1 + self._drafts) + self._drafts
+        while (pages := self.pool.take(max(self._pages_for(reach) - len(sequence.pages), 0))) is None:
+            self._preempt(youngest := self.running[-1])
+            if youngest is sequence:
+                return None
+        sequence.pages += pages
+        sequence.in_flight += 1
+        return Work(sequence, sequence.admissions, None, 1 + self._drafts, samples=True)
+
+    def _admit(self) -> bool:
+        """Starts the next waiting sequence, if its whole prompt has room: one begun in vain would be wasted work."""
+        if not self.waiting or not self._free_states:
+            return False
+        sequence = self.waiting.next(self._running_by_request())
+        digests = self.digests(sequence)[: (len(sequence.tokens) - 1) // self._page_size]
+        cached = self.pool.find(digests) if sequence.reuses_prefix else []
+        if self._snapshots:
+            usable = self._snapshots.longest(digests[: len(cached)])
+            if usable and digests[usable - 1] in self._being_saved:
+                return False  # waiting one step is cheaper than running the prefix again
+            # Later prompts are likeliest to part from this one where it left a cached prefix, or at its end.
+            sequence.stops = sorted({count for count in (len(cached), len(digests)) if count > usable})
+            cached = cached[:usable]
+        pages = self.pool.take(self._pages_for(len(sequence.tokens) + self._drafts) - len(cached), cached)
+        if pages is None:
+            return False
+        sequence.state_index, sequence.pages = self._free_states.pop(), pages
+        sequence.prefilled, sequence.published = len(cached) * self._page_size, len(cached)
+        if not sequence.admissions:
+            sequence.tokens, sequence.digests = list(sequence.tokens), list(sequence.digests)
+            sequence.reused_tokens = sequence.prefilled
+        sequence.admissions += 1
+        self.waiting.take(sequence)
+        self.running.append(sequence)
+        return True
+
+    def _prefill(self, sequence: Sequence, budget: int, first: bool) -> Work:
+        start, restore, save = sequence.prefilled, None, None
+        end = sequence.stops[0] * self._page_size if sequence.stops else len(sequence.tokens)
+        sequence.prefilled = min(start + budget, end)
+        if self._snapshots and first and start:
+            restore = self._snapshots.use(sequence.digests[start // self._page_size - 1])
+        if self._snapshots and sequence.stops and sequence.prefilled == end:
+            digest = sequence.digests[sequence.stops.pop(0) - 1]
+            save = self._snapshots.use(digest)
+            self._being_saved.add(digest)
+        sequence.decoding = sequence.prefilled == len(sequence.tokens)
+        sequence.in_flight += sequence.decoding
+        # These pages are not written yet, but every layer writes a step's rows before it reads any.
+        self._publish(sequence, sequence.prefilled)
+        count = sequence.prefilled - start
+        return Work(sequence, sequence.admissions, start, count, sequence.decoding, first, restore, save)
+
+    def _publish(self, sequence: Sequence, cached_tokens: int) -> None:
+        digests = self.digests(sequence)
+        while sequence.published < min(cached_tokens // self._page_size, len(digests)):
+            self.pool.publish(sequence.pages[sequence.published], digests[sequence.published])
+            sequence.published += 1
+
+    def digests(self, sequence: Sequence) -> list[bytes]:
+        """Each stands for all that a full page depends on. The draft layer's rows depend on the next token too."""
+        digests, span = sequence.digests, self._page_size + bool(self._drafts)
+        while self._prefix_caching and (start := len(digests) * self._page_size) + span <= len(sequence.tokens):
+            earlier = digests[-1] if digests else b""
+            digests.append(
+                hashlib.sha256(earlier + array("i", sequence.tokens[start : start + span]).tobytes()).digest()
+            )
+        return digests
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self._page_size)

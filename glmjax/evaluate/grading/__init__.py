@@ -1,0 +1,1 @@
+"""Whether a reply gives the expected answer."""

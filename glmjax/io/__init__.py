@@ -1,0 +1,1 @@
+"""Users' files and input, and the terminal."""

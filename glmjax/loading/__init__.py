@@ -1,0 +1,1 @@
+"""From options, a machine and files to a model."""

@@ -1,0 +1,131 @@
+"""Checks everything that a checkpoint's headers can tell, and only then reads its weights."""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import jax
+from jax.sharding import AbstractMesh, Mesh
+
+from glmjax.chat import Prompter
+from glmjax.checkpoint.audit import VISION_TOWER, Audit, audit, expected_formats
+from glmjax.checkpoint.config import read_config, read_generation_defaults
+from glmjax.checkpoint.converted import ConvertedTensors, is_converted
+from glmjax.checkpoint.files import TensorFiles, has_every_file
+from glmjax.checkpoint.formats import published_format
+from glmjax.checkpoint.hub import HubTensors
+from glmjax.checkpoint.locate import DEMOS, is_hub_name, locate
+from glmjax.checkpoint.reader import read_stack
+from glmjax.checkpoint.tensors import Tensors
+from glmjax.errors import InputError
+from glmjax.io.progress import byte_progress
+from glmjax.loading import platform, synthetic
+from glmjax.loading.choices import check_divides, choose_runtime, choose_sharding, report_choices
+from glmjax.loading.options import ModelOptions
+from glmjax.model.decoder import Decoder
+from glmjax.model.parts.weights import TensorSpec
+from glmjax.parallel.layout import Layout
+from glmjax.parallel.sharding import Sharding
+
+_log = logging.getLogger(__name__)
+
+
+class Survey(NamedTuple):
+    declared: Decoder  # with a spec in place of each weight
+    files: Tensors
+    audit: Audit
+    prompter: Prompter
+
+
+def declare(options: ModelOptions, *, mtp: bool = False) -> Survey:
+    """The model with a spec in place of each weight, and the files, which have been checked against those specs."""
+    if options.model in DEMOS:
+        _log.warning(
+            "the demo model is a toy: it only adds, looks values up and calls an add tool (--model loads a real one)"
+        )
+    found = survey(options, mtp=mtp)
+    require_sound(found)
+    return found
+
+
+def declare_one_rank(options: ModelOptions, architecture: str | None = None, *, mtp: bool = False) -> Decoder:
+    """One device's share of a checkpoint or of a published shape. No weights are read or downloaded."""
+    if options.shape:
+        return synthetic.declare_one_rank(options, architecture, mtp=mtp)
+    found = survey(options, architecture, Sharding.one_rank, mtp=mtp)
+    require_sound(found)
+    return found.declared
+
+
+def survey(
+    options: ModelOptions,
+    architecture: str | None = None,
+    place: Callable[[Sharding], Layout] = Sharding.layout,
+    *,
+    mtp: bool | None,
+) -> Survey:
+    """All that the config and the headers tell: for this machine, or for an `architecture` and a stand-in layout.
+
+    With `mtp=None`, the draft layer is declared if the checkpoint has one.
+    """
+    sharding, folder = choose_sharding(options), locate(options.model)
+    config, defaults = read_config(folder), read_generation_defaults(folder)
+    if mtp and not config.num_nextn_predict_layers:
+        raise InputError(f"{folder} has no MTP layer to draft with: config.json gives no num_nextn_predict_layers")
+    check_divides(sharding, config)
+    prompter = Prompter(folder)
+    text_size = min((prompter.tokenizer and prompter.tokenizer.size) or config.vocab_size, config.vocab_size)
+    runtime = choose_runtime(options, config, place(sharding), defaults, text_size, architecture)
+    fp8 = runtime.backend.fp8
+
+    if architecture is None and is_hub_name(options.model):  # the config may be enough to refuse it
+        platform.bytes_left_by_weights(Decoder(config, runtime, functools.partial(published_format, config, fp8)))
+    files = _open_tensors(options.model, folder)
+    if mtp is None:
+        draft_layer = f"{config.prefix}layers.{len(config.layers)}."
+        mtp = config.num_nextn_predict_layers > 0 and any(name.startswith(draft_layer) for name in files.entries)
+    declared = Decoder(config, runtime, expected_formats(files, config, fp8), mtp=mtp)
+    return Survey(declared, files, audit(files, declared), prompter)
+
+
+def require_sound(found: Survey) -> None:
+    problems, unused = found.audit.problems, found.audit.unused
+    if problems:
+        has_more = len(problems) > 1 or len(found.audit.missing) > 1
+        raise InputError(problems[0] + "; `glmjax plan` lists all that is wrong" * has_more)
+    if unused:
+        _log.warning("%d tensors have no place in this model and are not read, such as %s", len(unused), unused[0])
+    if any(name.startswith(VISION_TOWER) for name in found.audit.skipped):
+        _log.info("the checkpoint's vision tower is not read: glmjax takes text only")
+
+
+def without_devices(sharding: Sharding) -> Layout:
+    """The whole mesh in name only, which is enough to declare a model and to size its cache."""
+    mesh = AbstractMesh(tuple(sharding.mesh.values()), tuple(sharding.mesh))
+    return replace(sharding.one_rank(), mesh=cast(Mesh, mesh))
+
+
+def _open_tensors(model: str | os.PathLike[str], folder: Path) -> Tensors:
+    if is_converted(folder):
+        return ConvertedTensors(folder)
+    if is_hub_name(model) and not has_every_file(folder):
+        return HubTensors(str(model), folder)
+    return TensorFiles(folder, allow_gaps=True)
+
+
+def read_weights(declared: Decoder, files: Tensors) -> Decoder:
+    platform.start(declared)
+    report_choices(declared)
+    files = files.fetched()
+    layout, total = declared.runtime.layout, sum(spec.nbytes for spec in jax.tree.leaves(declared) if spec.names.size)
+    with ThreadPoolExecutor() as copiers, byte_progress("Loading weights", total) as advance:
+
+        def read(specs: list[TensorSpec]) -> list[jax.Array]:
+            return [read_stack(files, each, layout, copiers, advance) for each in specs]
+
+        return platform.allocate("the weights", lambda: declared.with_weights(read))

@@ -1,0 +1,152 @@
+"""Models of a published shape with random weights, for timing and building kernels without a checkpoint."""
+
+import functools
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Shaped
+
+from glmjax.checkpoint.formats import SCALE_BLOCK, published_format
+from glmjax.errors import InputError
+from glmjax.loading.choices import check_divides, choose_runtime, choose_sharding
+from glmjax.loading.options import ModelOptions
+from glmjax.machine import compiling
+from glmjax.model.config import GenerationDefaults, HyperConfig, KDAConfig, LayerType, ModelConfig, Quantization
+from glmjax.model.decoder import Decoder
+from glmjax.model.parts.weights import TensorSpec
+from glmjax.parallel.layout import Layout
+from glmjax.parallel.sharding import Sharding
+from pallas_kernels.formats import fp4
+from pallas_kernels.formats.stacks import to_storage
+
+_log = logging.getLogger(__name__)
+
+_GLM_5_3 = ModelConfig(
+    prefix="model.",
+    quantization=Quantization(),
+    layers=tuple(
+        LayerType("mla", "own" if max(i - 2, 0) % 4 == 0 else "shared", "dense" if i < 3 else "moe") for i in range(78)
+    ),
+    kda=None,
+    hyper=None,
+    vocab_size=154880,
+    hidden_size=6144,
+    max_position_embeddings=1048576,
+    rms_norm_eps=1e-5,
+    num_attention_heads=64,
+    q_lora_rank=2048,
+    kv_lora_rank=512,
+    qk_nope_head_dim=192,
+    qk_rope_head_dim=64,
+    v_head_dim=256,
+    rope_theta=8e6,
+    index_n_heads=32,
+    index_head_dim=128,
+    index_topk=2048,
+    index_kpool=1,
+    intermediate_size=12288,
+    moe_intermediate_size=2048,
+    n_routed_experts=256,
+    n_shared_experts=1,
+    num_experts_per_tok=8,
+    norm_topk_prob=True,
+    routed_scaling_factor=2.5,
+    swiglu_limit=None,
+    num_nextn_predict_layers=1,
+    index_share_for_mtp_iteration=True,
+)
+_FLASH = replace(
+    _GLM_5_3,
+    prefix="model.language_model.",
+    layers=tuple(
+        LayerType("mla", "own", "moe") if i % 4 == 3 else LayerType("kda", None, "dense" if i < 3 else "moe")
+        for i in range(45)
+    ),
+    kda=KDAConfig(heads=64, head_width=128, taps=4, decay_floor=-5.0),
+    hyper=HyperConfig(streams=4, eps=1e-6, sinkhorn_rounds=20),
+    hidden_size=4096,
+    q_lora_rank=1536,
+    qk_nope_head_dim=256,
+    qk_rope_head_dim=0,
+    rope_theta=None,
+    index_kpool=4,
+    n_routed_experts=288,
+    swiglu_limit=10.0,
+)
+SHAPES = {
+    "glm-5.3": _GLM_5_3,
+    "glm-5.3-mxfp4": replace(_GLM_5_3, quantization=Quantization("_scale", fp4_activations=True)),
+    "glm-5.3-flash": _FLASH,
+}
+_FP8_RANGE = 128  # of the random codes; it fits both kinds of FP8
+
+
+def published_shape(name: str, layers: int | None = None) -> ModelConfig:
+    if name not in SHAPES:
+        raise InputError(f"unknown shape {name}; the choices are {', '.join(SHAPES)}")
+    config = SHAPES[name]
+    fewest = 1 + [layer.mixer for layer in config.layers].index("mla")
+    if layers is not None and not fewest <= layers <= len(config.layers):
+        raise InputError(f"{name} runs with {fewest} to {len(config.layers)} layers, so --layers cannot be {layers}")
+    return replace(config, layers=config.layers[:layers])
+
+
+def declare_one_rank(options: ModelOptions, architecture: str | None = None, *, mtp: bool = False) -> Decoder:
+    """One device's share of a published model, with no weights yet."""
+    return declare(options, architecture, Sharding.one_rank, mtp=mtp)
+
+
+def declare(
+    options: ModelOptions, architecture: str | None, place: Callable[[Sharding], Layout], *, mtp: bool
+) -> Decoder:
+    assert options.shape is not None
+    config, sharding = published_shape(options.shape, options.layers), choose_sharding(options)
+    check_divides(sharding, config)
+    runtime = choose_runtime(options, config, place(sharding), GenerationDefaults(), config.vocab_size, architecture)
+    return Decoder(config, runtime, functools.partial(published_format, config, runtime.backend.fp8), mtp=mtp)
+
+
+def with_random_weights(declared: Decoder) -> Decoder:
+    if declared.runtime.layout.ways("moe_tokens") > 1:
+        _log.warning("copies stand in for the other ranks' tokens, so fewer experts are touched than would be")
+
+    def make(specs: list[TensorSpec]) -> list[Array]:
+        return compiling.jit(
+            lambda: [_random_stack(spec, seed) for seed, spec in enumerate(specs)],
+            declared.runtime,
+            out_shardings=[declared.runtime.layout.sharding(*spec.axes) for spec in specs],
+        )()
+
+    return declared.with_weights(make)
+
+
+def uniform_noise(shape: tuple[int, ...], seed: int) -> Float[Array, "..."]:
+    """In [-1, 1). A hash of the index fuses into its consumer, so a 30 GB stack needs no scratch memory."""
+    state = jnp.full(shape, seed, jnp.uint32)
+    for axis in range(len(shape)):
+        state += jax.lax.broadcasted_iota(jnp.uint32, shape, axis) * np.uint32(0x9E3779B1)
+        for multiplier in (0x85EBCA6B, 0xC2B2AE35):
+            state = (state ^ (state >> 15)) * np.uint32(multiplier)
+    return (state >> 8).astype(jnp.float32) * 2.0**-23 - 1
+
+
+def _random_stack(spec: TensorSpec, seed: int) -> Shaped[Array, "layers ..."]:
+    """Every projection keeps its input's scale, so the stream stays finite and tokens differ enough to route apart."""
+    noise, name = uniform_noise(spec.shape, seed), spec.names.flat[0]
+    if spec.format is None:
+        return 0.01 * noise if name.endswith(("bias", "A_log", "_base")) else 1 + 0.1 * noise
+    if spec.format.packed and spec.scale_copies:  # the sixteen codes have a mean square of 8.6
+        exponent = -math.log2(8.6 * spec.tensor_shape[1] * fp4.GROUP) / 2
+        return jnp.rint(127 + exponent + noise / 2).astype(jnp.uint8)
+    if spec.format.packed:
+        return (128 * (1 + noise)).astype(jnp.uint8)
+    if spec.scale_copies:
+        inputs = spec.tensor_shape[1] * SCALE_BLOCK[1]
+        return (1 + 0.1 * noise) * (3 / inputs) ** 0.5 / _FP8_RANGE
+    inputs = 1 if "embed_tokens" in name else spec.tensor_shape[1]
+    return to_storage(noise * (_FP8_RANGE if spec.format.block else (3 / inputs) ** 0.5), spec.format.dtype)

@@ -1,0 +1,1 @@
+"""Starting JAX on this machine, and how programs are compiled there."""

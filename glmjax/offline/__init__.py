@@ -1,0 +1,1 @@
+"""Runs over files of prompts, which resume where they stopped."""

@@ -1,0 +1,1 @@
+"""Sharding files, collectives and hosts."""

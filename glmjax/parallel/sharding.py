@@ -1,0 +1,107 @@
+"""Sharding files: a mesh of devices, and one table from the model's logical axes to the mesh's."""
+
+import math
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, Mesh
+
+from glmjax.errors import InputError, located
+from glmjax.io.validation import Count, Must, Natural, OnlyKeys, Text, checked
+from glmjax.io.yamlfiles import read_yaml
+from glmjax.parallel.layout import AXES, Axis, FileAxis, Layout, QuickAllReduce
+
+_TENSOR_AXES: tuple[FileAxis, ...] = ("heads", "mlp", "expert_mlp", "vocab", "index_queries")
+# A mesh axis cannot serve both axes of one of these pairs.
+_CLASHES: list[tuple[FileAxis, FileAxis]] = [
+    ("experts", "expert_mlp"),
+    *(("sequences", axis) for axis in _TENSOR_AXES if axis != "expert_mlp"),
+]
+_QUICK_BITS = {"int4": 4, "int8": 8}
+
+
+@dataclass(frozen=True)
+class _Quick:
+    codec: Annotated[str, Must(" or ".join(_QUICK_BITS), lambda codec: str(codec) in _QUICK_BITS)]
+    min_bytes: Natural = 2**21
+
+
+@dataclass(frozen=True)
+class _File:
+    format_version: Literal[1]
+    mesh: dict[Text, Count]
+    axes: Annotated[dict[FileAxis, Any], OnlyKeys(AXES)] = field(default_factory=dict)
+    quick_all_reduce: Annotated[_Quick, OnlyKeys()] | None = None
+
+
+@dataclass(frozen=True)
+class Sharding:
+    name: str
+    mesh: dict[str, int]
+    splits: dict[FileAxis, tuple[str, ...]]
+    quick: QuickAllReduce | None = None
+
+    @classmethod
+    def tensor_parallel(cls, devices: int) -> "Sharding":
+        return cls(f"tp{devices}", {"tp": devices}, dict.fromkeys(_TENSOR_AXES, ("tp",)))
+
+    @classmethod
+    def read(cls, name_or_path: str | os.PathLike[str]) -> "Sharding":
+        bundled = _bundled()
+        path = bundled.get(str(name_or_path).lower()) or Path(name_or_path)
+        if not path.exists():
+            raise InputError(f"the sharding {name_or_path} is neither a file nor one of {', '.join(bundled)}")
+        content = read_yaml(path)
+        with located(str(path)):
+            file: _File = checked(Annotated[_File, OnlyKeys()], content)
+        mesh, quick, splits = file.mesh, file.quick_all_reduce, {}
+        if not mesh:
+            raise InputError(f"{path}: mesh has no axes")
+        for axis, names in file.axes.items():
+            names = [] if names is None else names if isinstance(names, list) else [names]
+            if not all(isinstance(name, str) and name in mesh for name in names) or len(set(names)) < len(names):
+                raise InputError(f"{path}: axes.{axis} must name different mesh axes ({', '.join(mesh)}), not {names}")
+            splits[axis] = tuple(names)
+        if idle := [name for name, size in mesh.items() if size > 1 and not any(name in s for s in splits.values())]:
+            raise InputError(f"{path}: no entry of axes uses the mesh axis {idle[0]}, so its devices would add nothing")
+        for first, second in _CLASHES:
+            if both := [name for name in splits.get(first, ()) if name in splits.get(second, ())]:
+                raise InputError(f"{path}: axes.{first} and axes.{second} cannot both use the mesh axis {both[0]}")
+        codec = QuickAllReduce(_QUICK_BITS[quick.codec], quick.min_bytes) if quick else None
+        sharding = cls(str(name_or_path), mesh, splits, codec)
+        reduced: tuple[Axis, ...] = ("heads", "mlp", "moe")
+        if sharding.quick and all(sharding.one_rank().peers(axis, without="sequences").count == 1 for axis in reduced):
+            raise InputError(f"{path}: quick_all_reduce would do nothing, since this sharding has no all-reduce")
+        return sharding
+
+    @property
+    def device_count(self) -> int:
+        return math.prod(self.mesh.values())
+
+    def layout(self) -> Layout:
+        """This sharding on the first devices that JAX sees."""
+        devices, needed = jax.devices(), self.device_count
+        if len(devices) < needed:
+            advice = f"; JAX_NUM_CPU_DEVICES={needed} makes virtual ones" if devices[0].platform == "cpu" else ""
+            raise InputError(f"the sharding {self.name} needs {needed} devices, but JAX sees {len(devices)}{advice}")
+        if jax.process_count() > 1 and len(devices) > needed:
+            raise InputError(f"the sharding {self.name} uses {needed} of the hosts' {len(devices)} devices, not all")
+        return self._on(np.array(devices[:needed]).reshape(tuple(self.mesh.values())))
+
+    def one_rank(self) -> Layout:
+        """One device's part in this sharding, with stand-ins for the collectives."""
+        return self._on(np.array(jax.local_devices()[:1]).reshape([1] * len(self.mesh)))
+
+    def _on(self, grid: np.ndarray) -> Layout:
+        mesh = Mesh(grid, tuple(self.mesh), axis_types=(AxisType.Auto,) * len(self.mesh))
+        return Layout(mesh, tuple(self.mesh.items()), tuple(self.splits.items()), self.quick)
+
+
+def _bundled() -> dict[str, Path]:
+    package = Path(__file__).parents[1]
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"  # wheel, or checkout
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}

@@ -1,0 +1,42 @@
+"""One device in the place of several, to time or check one rank's work on a machine that lacks the others."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int32, Shaped
+
+from glmjax.parallel.peers import Peers
+
+
+class StandIn(Peers):
+    """It plays the last of `count`, and copies of its data stand in for the others'. With a count of 1 it is exact."""
+
+    @property
+    def index(self) -> int:
+        return self.count - 1
+
+    def sum(self, partial: Shaped[Array, "*shape"]) -> Shaped[Array, "*shape"]:
+        return partial
+
+    def gather(self, part: Shaped[Array, "..."], axis: int = 0) -> Shaped[Array, "..."]:
+        return jnp.concatenate([part] * self.count, axis)
+
+    def scatter_sum(self, partial: Shaped[Array, "all_rows width"]) -> Shaped[Array, "own_rows width"]:
+        return partial[: len(partial) // self.count]
+
+    def all_to_all(self, shares: Shaped[Array, "count *shape"]) -> Shaped[Array, "count *shape"]:
+        return shares
+
+    def local_ids(self, ids: Int32[Array, " tokens"], each: int) -> Int32[Array, " tokens"]:
+        return ids % each  # or most tokens would be zeros, and route alike
+
+    def _all_shares(self, share: Callable[..., Array]) -> Int32[Array, "runs count run width"]:
+        return jnp.maximum(super()._all_shares(share), 0)  # a copied selection may be too short for its row
+
+
+class ThoroughStandIn(StandIn):
+    """It does every device's share of rows. Copied selections would hold later tokens, on which kernels may differ."""
+
+    def _all_shares(self, share: Callable[..., Array]) -> Int32[Array, "runs count run width"]:
+        return jax.lax.map(share, jnp.arange(self.count))[:, :, 0].swapaxes(0, 1)

@@ -1,0 +1,1 @@
+"""How a request asks to be sampled, and the sampler."""

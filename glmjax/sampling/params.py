@@ -1,0 +1,90 @@
+"""How to sample a request, and when to stop.
+
+Each option is declared here alone. The flags, the server's fields, the sampler's arrays and what is read from a
+checkpoint's `generation_config.json` all follow from these fields.
+"""
+
+import reprlib
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from numbers import Integral
+from typing import Annotated, Any
+
+from glmjax.errors import InputError
+from glmjax.io.validation import Boolean, Must, Natural, check_fields, flag, integer, number, positive
+
+MAX_TOP_LOGPROBS = 20
+MAX_CHOICES = 128
+MAX_STOP_STRINGS = 64
+MAX_STOP_TOKEN_IDS = 256
+
+TopLogprobs = Annotated[int, integer(0, MAX_TOP_LOGPROBS)]
+_Penalty = Annotated[float, number(-2, 2)]
+_TOP_K = replace(integer(-1), wanted="a positive integer, or 0 or -1 for no limit")
+_TOKEN_IDS = Must("a list of token ids", lambda ids: isinstance(ids, list | tuple | None), lambda ids: tuple(ids or ()))
+
+
+def _as_tuple(stop: Any) -> Any:
+    return (stop,) if isinstance(stop, str) else () if stop is None else tuple(stop)
+
+
+_STOP = Must(
+    "a string or a list of strings, none of them empty",
+    lambda stop: isinstance(stop, str | list | tuple | None) and all(isinstance(s, str) and s for s in _as_tuple(stop)),
+    _as_tuple,
+)
+
+
+def check_token_ids(what: str, token_ids: Sequence[object], vocab_size: int) -> None:
+    for token_id in token_ids:
+        is_integer = type(token_id) is int or (isinstance(token_id, Integral) and not isinstance(token_id, bool))
+        if not is_integer or not 0 <= token_id < vocab_size:  # type: ignore[operator]
+            shown = reprlib.repr(token_id)
+            raise InputError(f"{what} holds {shown}, but token ids are integers from 0 to {vocab_size - 1}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """The names and meanings are vLLM's. A sampling option left at None takes the checkpoint's default."""
+
+    n: Annotated[int, integer(1, MAX_CHOICES)] = 1
+    temperature: Annotated[float, number(0)] | None = flag(
+        None, "0 is greedy. This and the next three default to the checkpoint's.", neutral=1.0
+    )
+    top_p: Annotated[float, positive(1)] | None = flag(
+        None, "Sample from the likeliest tokens that make up this probability.", neutral=1.0
+    )
+    top_k: Annotated[int, _TOP_K] | None = flag(None, "Sample from this many of the likeliest tokens.", neutral=0)
+    min_p: Annotated[float, number(0, 1)] | None = flag(
+        None, "Drop tokens less likely than this share of the likeliest.", neutral=0.0
+    )
+    presence_penalty: _Penalty = flag(0.0, "Subtracted from the logit of a token that was generated.", neutral=0.0)
+    frequency_penalty: _Penalty = flag(0.0, "Subtracted once for each time that it was.", neutral=0.0)
+    repetition_penalty: Annotated[float, number(0.001, 1000)] | None = flag(
+        None, "Scales the logits of tokens in the prompt or the output.", neutral=1.0
+    )
+    seed: Annotated[int, integer()] | None = flag(None, "Makes sampling repeatable.")
+    max_tokens: Natural | None = flag(None, "The most new tokens.")  # None fills the context; 0 only scores the prompt
+    stop: Annotated[str | Sequence[str] | None, _STOP] = ()  # the text ends before the first of these
+    stop_token_ids: Annotated[Sequence[int] | None, _TOKEN_IDS] = ()  # besides the checkpoint's
+    ignore_eos: Boolean = False  # do not stop at the checkpoint's stop tokens
+    logprobs: TopLogprobs | None = None  # how many of the likeliest tokens to list beside each new token
+    prompt_logprobs: TopLogprobs | None = None  # the same for the prompt, which is scored only if this is set
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+        if (count := len(self.stop or ())) > MAX_STOP_STRINGS:
+            raise InputError(f"stop has {count} strings; the limit is {MAX_STOP_STRINGS}")
+        if (count := len(self.stop_token_ids or ())) > MAX_STOP_TOKEN_IDS:
+            raise InputError(f"stop_token_ids has {count} ids; the limit is {MAX_STOP_TOKEN_IDS}")
+
+
+# The sampler's options, each with the value at which it does nothing.
+NEUTRAL = {field.name: field.metadata["neutral"] for field in fields(SamplingParams) if "neutral" in field.metadata}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReplyParams(SamplingParams):
+    """For a reply in a conversation. Its stop strings apply to the answer, and not to the reasoning before it."""
+
+    begins_in_reasoning: bool

@@ -1,0 +1,1 @@
+"""Connections, bodies and events, whatever the protocol."""

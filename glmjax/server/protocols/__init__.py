@@ -1,0 +1,1 @@
+"""A module for each protocol, from its request to its reply."""

@@ -1,0 +1,65 @@
+"""`/v1/completions`: continues raw text or token ids."""
+
+import contextlib
+from collections.abc import Callable
+
+from glmjax.chat import Prompter, Tokenizer
+from glmjax.engine.completion import Delta
+from glmjax.errors import located
+from glmjax.sampling.params import SamplingParams
+from glmjax.server.http.wire import Json
+from glmjax.server.limits import MAX_ECHOED, MAX_TOKENS, check_count, check_sequences
+from glmjax.server.protocols.fields import CompletionFields
+from glmjax.server.protocols.logprobs import TextLogprobs
+from glmjax.server.protocols.task import GenerationTask
+
+
+def completion_task(
+    fields: CompletionFields,
+    prompter: Prompter,
+    max_model_len: int,
+    max_sequences: int,
+    check: Callable[[list[int], SamplingParams], None],
+) -> GenerationTask:
+    """`check` sees each prompt before the next is tokenised."""
+    params = fields.sampling_params(
+        max_tokens=fields.max_tokens, logprobs=fields.logprobs, prompt_logprobs=fields.logprobs if fields.echo else None
+    )
+    is_batch = isinstance(fields.prompt, list) and fields.prompt and isinstance(fields.prompt[0], str | list)
+    given = fields.prompt if is_batch else [fields.prompt]
+    check_count("prompt", len(given), "prompts", max_sequences)
+    check_sequences(len(given) * params.n, max_sequences)
+    prompts, tokens, most = [], 0, max(MAX_TOKENS, max_model_len)
+    for number, prompt in enumerate(given):
+        with located(f"prompt {number}") if len(given) > 1 else contextlib.nullcontext():
+            prompts.append(prompter.encode(prompt, max_model_len))
+            check(prompts[-1], params)
+        tokens += len(prompts[-1])
+        check_count("prompt", tokens, f"tokens in its first {number + 1} prompts", most)
+    if fields.echo:
+        echoed = tokens * params.n * (1 + (params.logprobs or 0))
+        check_count("echo", echoed, "entries (the prompts' tokens, times n, times 1 + logprobs)", MAX_ECHOED)
+    return GenerationTask(
+        fields=fields,
+        prompts=prompts,
+        params=params,
+        id_prefix="cmpl",
+        object_name="text_completion",
+        new_writer=lambda: _TextWriter(fields, prompter.tokenizer),
+        echoes=fields.echo,
+    )
+
+
+class _TextWriter:
+    def __init__(self, fields: CompletionFields, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer, self._echo_due = tokenizer, fields.echo
+        self._logprobs = None if fields.logprobs is None else TextLogprobs(tokenizer)
+
+    def __call__(self, delta: Delta) -> Json:
+        echo, self._echo_due = self._echo_due, False
+        prompt = self._tokenizer.spell(delta.completion.prompt_token_ids) if echo and self._tokenizer else ""
+        return {
+            "text": prompt + delta.text,
+            "logprobs": self._logprobs and self._logprobs.lists(delta, with_prompt=echo),
+            "finish_reason": delta.finish_reason,
+        }

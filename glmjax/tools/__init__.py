@@ -1,0 +1,1 @@
+"""The commands that plan, convert, time, tune and check."""

@@ -1,0 +1,1 @@
+"""`glmjax plan`."""

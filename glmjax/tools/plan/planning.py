@@ -1,0 +1,99 @@
+"""`glmjax plan`: loading's checks and the engine's sizing, for cards that need not be here."""
+
+import contextlib
+from dataclasses import dataclass, replace
+
+from glmjax.checkpoint.audit import Audit
+from glmjax.engine.options import EngineOptions
+from glmjax.engine.sizing import Sizes, bytes_per_page, bytes_per_state, choose_sizes, scratch_bytes
+from glmjax.errors import InputError
+from glmjax.loading import checkpoints, platform, synthetic
+from glmjax.loading.choices import report_choices
+from glmjax.model.decoder import Decoder
+from glmjax.tools.plan.roofline import Card, StepEstimate, card_named, estimate_step
+
+_UNLIMITED_BYTES = 2**60  # with these, sizing can only refuse the options themselves
+_ROOFLINE_CONTEXT = 8192
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Its fields are the keys of `glmjax plan --json`."""
+
+    gpu: str
+    devices: int
+    usable_bytes_per_device: int
+    weight_bytes_per_device: int
+    scratch_bytes_per_device: int
+    cache_bytes_per_device: int
+    cache_tokens: int
+    max_model_len: int
+    fits: bool
+    loads: bool  # it fits, and nothing is wrong with the tensors
+    problems: list[str]
+    missing_tensors: list[str]
+    unused_tensors: list[str]
+    skipped_tensor_count: int
+    roofline_estimate: list[StepEstimate]
+
+
+def make_plan(options: EngineOptions, gpu: str) -> Plan:
+    """Raises InputError only for what no amount of memory, and no further tensor, would mend."""
+    card = card_named(gpu)
+    model, audit = _declare(options, card)
+    report_choices(model)
+    layout = model.runtime.layout
+    usable = int(card.memory_gib * 2**30 * (options.gpu_memory_utilization or platform.DEFAULT_GPU_SHARE))
+    weights = model.bytes_on_device
+    wanted = choose_sizes(model, options, _UNLIMITED_BYTES)
+    sizes, shortage = _size_cache(model, options, weights, usable)
+
+    cache, estimates = 0, []
+    if sizes:
+        states = sizes.max_sequences + 1 + sizes.snapshots
+        cache = sizes.pages * bytes_per_page(model) + states * bytes_per_state(model, sizes.drafts)
+        context = min(_ROOFLINE_CONTEXT, sizes.max_model_len)
+        most = min(sizes.max_sequences, sizes.cache_tokens // sizes.ranks // context)
+        steps = [("prefill", 1), *(("decode", sequences) for sequences in sorted({1, most}))]
+        estimates = [estimate_step(model, card, step, sequences, context) for step, sequences in steps]
+    return Plan(
+        gpu=gpu.lower(),
+        devices=layout.mesh.size,
+        usable_bytes_per_device=usable,
+        weight_bytes_per_device=weights,
+        scratch_bytes_per_device=scratch_bytes(model, wanted.token_budget, wanted.max_sequences * (1 + wanted.drafts)),
+        cache_bytes_per_device=cache,
+        cache_tokens=sizes.cache_tokens if sizes else 0,
+        max_model_len=sizes.max_model_len if sizes else 0,
+        fits=not shortage,
+        loads=not shortage and not audit.problems,
+        problems=audit.problems + shortage,
+        missing_tensors=audit.missing,
+        unused_tensors=audit.unused,
+        skipped_tensor_count=len(audit.skipped),
+        roofline_estimate=estimates,
+    )
+
+
+def _declare(options: EngineOptions, card: Card) -> tuple[Decoder, Audit]:
+    mtp = options.drafts > 0
+    if options.shape is None:
+        found = checkpoints.survey(options, card.architecture, checkpoints.without_devices, mtp=mtp)
+        return found.declared, found.audit
+    return synthetic.declare(options, card.architecture, checkpoints.without_devices, mtp=mtp), Audit([], [], [], [])
+
+
+def _size_cache(model: Decoder, options: EngineOptions, weights: int, usable: int) -> tuple[Sizes | None, list[str]]:
+    """If memory is short: why, with the cache that there would be room for, if any."""
+    if weights > usable:
+        return None, [
+            f"the weights take {weights / 1e9:.1f} GB on each device, and {usable / 1e9:.1f} GB are usable: "
+            "use a sharding with more devices, or raise --gpu-memory-utilization"
+        ]
+    try:
+        return choose_sizes(model, options, usable - weights), []
+    except InputError as shortage:
+        with contextlib.suppress(InputError):
+            modest = replace(options, max_model_len=None, num_gpu_blocks_override=None)
+            return choose_sizes(model, modest, usable - weights), [str(shortage)]
+        return None, [str(shortage)]

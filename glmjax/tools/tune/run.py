@@ -1,0 +1,156 @@
+"""Tunes each kind of block at each of the engine's step shapes, then finds where the optional paths pay."""
+
+import itertools
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import jax
+
+from glmjax.engine.sizing import Sizes, StepShape
+from glmjax.io.textfiles import replace_text
+from glmjax.loading.synthetic import with_random_weights
+from glmjax.loading.tile_files import under_file
+from glmjax.machine import installation
+from glmjax.model.attention import SparseAttention
+from glmjax.model.decoder import Decoder
+from glmjax.model.kda import DeltaAttention
+from glmjax.model.moe import MixtureOfExperts
+from glmjax.model.parts.ptpc import declare_copies
+from glmjax.model.parts.runtime import PTPCWindows, Runtime
+from glmjax.tools.tune.search import NOISE, climb, measure, with_rules
+from glmjax.tools.tune.trial import Trial
+from pallas_kernels.tiles import Rule, TileTable
+
+_log = logging.getLogger(__name__)
+_ALWAYS, _NEVER = range(1, 2**30), range(0)
+
+
+class Tuning:
+    """The table is written after every shape, so a run that is stopped loses little, and the next goes on from it."""
+
+    def __init__(self, declared: Decoder, sizes: Sizes, context: int, path: Path) -> None:
+        one_layer = jax.tree.map(lambda spec: replace(spec, shape=(1, *spec.shape[1:])), declared)
+        for stack in one_layer.stacks.values():
+            if isinstance(stack, DeltaAttention):
+                declare_copies(stack, PTPCWindows(_ALWAYS, _ALWAYS), declared.runtime.backend.fp8)
+        self._model, self._sizes, self._context, self._path = with_random_weights(one_layer), sizes, context, path
+        self._runtime = replace(declared.runtime, ptpc=PTPCWindows())
+        self._kept = {_place(rule): rule for rule in under_file(TileTable(()), path).rules} if path.exists() else {}
+        self._done: set[tuple[object, ...]] = set()
+        self._keep([])
+
+    def run(self, kinds: Sequence[str], shapes: Sequence[StepShape], rounds: int) -> Iterator[str]:
+        """Yields a line for each result."""
+        prompts = [shape for shape in shapes if shape.per_sequence is None]
+        for name, stack in self._model.stacks.items():
+            if name.rpartition("_")[0] not in kinds:
+                continue
+            for shape in shapes:
+                yield from self._tune(name, shape, rounds)
+                if isinstance(stack, DeltaAttention) and shape in prompts:
+                    yield from self._tune(name, shape, rounds, ptpc=True)
+                if isinstance(stack, SparseAttention) and shape in prompts:
+                    yield from self._tune(name, shape, rounds, dense=True)
+            if isinstance(stack, MixtureOfExperts) and not stack.experts.shared and self._runtime.fusion == "auto":
+                yield self._find_fusion(name, stack.experts.routed.gate_proj.format.bits, shapes)
+            if isinstance(stack, DeltaAttention):
+                yield from self._find_ptpc(name, prompts)
+            if isinstance(stack, SparseAttention) and prompts:
+                yield from self._find_dense(name, prompts)
+
+    def _tune(
+        self, name: str, shape: StepShape, rounds: int, *, ptpc: bool = False, dense: bool = False
+    ) -> Iterator[str]:
+        """The optional paths are forced on or off. Where they pay is found afterwards."""
+        trial = self._trial(name, shape)
+        runtime = self._dense_up_to(max(self._context, shape.tokens) if dense else 1, shape)
+        runtime = replace(runtime, ptpc=PTPCWindows(_ALWAYS, _ALWAYS) if ptpc else PTPCWindows())
+        if runtime.fusion == "auto":
+            runtime = replace(runtime, fusion="on")
+        used = [rule for rule in trial.rules_used(runtime) if rule.operation != "dense_prompts"]
+        if rules := [rule for rule in used if _place(rule) not in self._done]:
+            found = climb(trial, runtime, rules, rounds)
+            self._keep(found.rules)
+            step = "decode" if shape.per_sequence else "prompt" + ", PTPC" * ptpc + ", dense" * dense
+            before, after = found.seconds_before * 1e6, found.seconds * 1e6
+            yield f"{name:8}{shape.tokens:6} tokens, {step:14}{before:9.1f} us ->{after:9.1f} us"
+
+    def _find_fusion(self, name: str, bits: int, shapes: Sequence[StepShape]) -> str:
+        def rule(tokens: int) -> Rule:
+            return Rule.for_shape("fuse_shared_expert", {"weight_bits": bits}, {"from_tokens": tokens})
+
+        choices, first = [with_rules(self._runtime, [rule(tokens)]) for tokens in (1, _ALWAYS.stop)], 1
+        for shape in sorted(shapes, key=lambda shape: shape.tokens):
+            fused, apart = measure(self._trial(name, shape), choices)
+            if (1 - NOISE) * fused <= apart:
+                break
+            first = shape.tokens * self._runtime.layout.ways("moe_tokens") + 1
+        self._keep([rule(first)])
+        return f"{name:8}the shared expert is fused from {first} tokens on"
+
+    def _find_ptpc(self, name: str, shapes: Sequence[StepShape]) -> Iterator[str]:
+        windows = PTPCWindows(), PTPCWindows(_ALWAYS, _NEVER), PTPCWindows(_NEVER, _ALWAYS)
+        choices = [replace(self._runtime, ptpc=each) for each in windows]
+        times = {shape.tokens: measure(self._trial(name, shape), choices) for shape in shapes}
+        assert self._model.config.kda is not None
+        heads = self._model.config.kda.heads // self._runtime.layout.ways("heads")
+        for column, operation in enumerate(("ptpc_input", "ptpc_output"), start=1):
+            first, last = winning_window({n: row[column] < (1 - NOISE) * row[0] for n, row in times.items()})
+            window = {"from_tokens": first, "to_tokens": last}
+            if last == max(times, default=None):  # it still wins in the largest step tried, so no end was found
+                window["to_tokens"] = max(last, self._runtime.backend.tiles(operation, heads=heads)["to_tokens"])
+            self._keep([Rule.for_shape(operation, {"heads": heads}, window)])
+            yield f"{name:8}{operation} is " + (f"faster from {first} to {last} tokens" if last else "never faster")
+
+    def _find_dense(self, name: str, shapes: Sequence[StepShape]) -> Iterator[str]:
+        """Tries a whole prompt in each size of step, and then the largest step in ever longer contexts."""
+        largest, limit = max(shapes), self._model.config.max_position_embeddings
+        rule = self._dense_rule(largest)
+        steps = {shape.tokens: shape for shape in shapes}
+        steps |= {largest.tokens << doubled: largest for doubled in range(rule["keys_per_query"].bit_length())}
+        steps[largest.tokens * rule["keys_per_query"]] = largest
+
+        def pays(context: int, shape: StepShape) -> bool:
+            choices = [self._dense_up_to(keys, shape) for keys in (1, context)]
+            gathered, dense = measure(self._trial(name, shape, context), choices)
+            return dense < (1 - NOISE) * gathered
+
+        if wins := {n: pays(n, shape) for n, shape in steps.items() if rule["from_tokens"] <= n <= limit}:
+            first, last = winning_window(wins)
+            rule |= {"from_tokens": min(first, largest.tokens), "most_keys": last} if last else {"most_keys": 1}
+            self._keep([Rule("dense_prompts", (("tokens", largest.tokens),), tuple(rule.items()))])
+            yield f"{name:8}dense attention is " + (f"faster from {first} to {last} tokens" if last else "never faster")
+
+    def _dense_rule(self, shape: StepShape) -> dict[str, int]:
+        heads = self._model.config.num_attention_heads // self._runtime.layout.ways("heads")
+        return dict(self._runtime.backend.tiles("dense_prompts", tokens=shape.tokens, heads=heads))
+
+    def _dense_up_to(self, keys: int, shape: StepShape) -> Runtime:
+        tiles = self._dense_rule(shape) | {"most_keys": keys, "keys_per_query": keys}
+        return with_rules(self._runtime, [Rule("dense_prompts", (), tuple(tiles.items()))])
+
+    def _trial(self, name: str, shape: StepShape, context: int | None = None) -> Trial:
+        return Trial(self._model, name, shape, context or self._context, self._sizes.drafts)
+
+    def _keep(self, rules: Sequence[Rule]) -> None:
+        self._done |= set(map(_place, rules))
+        self._kept |= {_place(rule): rule for rule in rules}
+        table = TileTable(tuple(self._kept[place] for place in sorted(self._kept)))
+        self._runtime = with_rules(self._runtime, table.rules)
+        versions = ", ".join(f"{name} {version}" for name, version in installation.versions().items())
+        replace_text(
+            self._path, f"# Measured on {jax.local_devices()[0].device_kind}, with {versions}.\n{table.text()}"
+        )
+
+
+def winning_window(wins: Mapping[int, bool]) -> tuple[int, int]:
+    """The first and last token counts of the last run of wins; or an empty window."""
+    runs = [list(run) for won, run in itertools.groupby(sorted(wins), wins.__getitem__) if won]
+    return (runs[-1][0], runs[-1][-1]) if runs else (1, 0)
+
+
+def _place(rule: Rule) -> tuple[object, ...]:
+    """Sorts a rule before those that would cover it: those that name fewer sizes, and those of larger steps."""
+    return rule.operation, -len(rule.at), rule.at, not rule.up_to, rule.up_to

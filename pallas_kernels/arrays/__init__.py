@@ -1,0 +1,1 @@
+"""Caches, rings and other arrays that kernels share."""

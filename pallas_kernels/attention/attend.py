@@ -1,0 +1,89 @@
+"""Sparse MLA as a layer sees it. Which prompts attend densely, and which kernels then run, is settled here."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int32
+
+from pallas_kernels.arrays.history import Spans
+from pallas_kernels.arrays.paging import PagedCache, Rows, selection_width
+from pallas_kernels.arrays.rope import Rotary
+from pallas_kernels.attention.dense import Selection, dense_mla
+from pallas_kernels.attention.dense_prompts import DensePrompts, choose_dense_prompts, selection_mask
+from pallas_kernels.attention.prepare import prepare_mla
+from pallas_kernels.attention.sparse import sparse_mla
+from pallas_kernels.attention.values import expand_values
+from pallas_kernels.backend import Backend
+from pallas_kernels.formats.activations import Activations, Forms
+from pallas_kernels.formats.stacks import Matrix, Vector
+
+
+class AttentionMetadata(NamedTuple):
+    """What all the attention layers of a step share."""
+
+    rows: Rows
+    slots: Int32[Array, " tokens"]  # where each token is cached; -1 for one that is not
+    rotary: Rotary | None
+    pool: int  # tokens that one entry of a selection stands for
+    dense: DensePrompts | None
+
+    @classmethod
+    def of(
+        cls, backend: Backend, rows: Rows, spans: Spans, rotary: Rotary | None, heads: int, pool: int
+    ) -> "AttentionMetadata":
+        slots = rows.slots(rows.lengths[:, None] - 1)[:, 0]
+        return cls(rows, slots, rotary, pool, choose_dense_prompts(backend, rows, spans, heads, pool))
+
+    @property
+    def dense_rows(self) -> Int32[Array, " tokens"] | None:
+        return self.dense.rows if self.dense else None
+
+    def selection(self, backend: Backend, slots: Int32[Array, "tokens k"], cache: PagedCache) -> Selection:
+        mask = selection_mask(backend, slots, self.rows.lengths, self.dense, cache, self.pool) if self.dense else None
+        return Selection(slots, mask)
+
+    def empty_selection(self, top_k: int) -> Selection:
+        tokens = len(self.slots)
+        slots = jnp.full((tokens, selection_width(top_k // self.pool, self.pool)), -1, jnp.int32)
+        return Selection(slots, jnp.zeros((tokens, self.dense.reach // 32), jnp.int32) if self.dense else None)
+
+
+class Queries(NamedTuple):
+    projected: Float[Array, "tokens heads nope+rope"]
+    absorbed: Float[Array, "tokens heads latent+rope"]
+
+
+def absorb_and_cache(
+    backend: Backend,
+    step: AttentionMetadata,
+    queries: Float[Array, "tokens heads nope+rope"],
+    keys: Float[Array, "tokens latent+rope"],
+    kv_b: Matrix,
+    norm: Vector,
+    eps: float,
+    cache: PagedCache,
+) -> tuple[Queries, PagedCache]:
+    place = step.rotary, step.slots, cache, step.dense_rows
+    absorbed, cache = prepare_mla(backend, queries, keys, kv_b, norm, eps, *place)
+    return Queries(queries, absorbed), cache
+
+
+def attend(
+    backend: Backend,
+    step: AttentionMetadata,
+    queries: Queries,
+    selection: Selection,
+    cache: PagedCache,
+    kv_b: Matrix,
+    value_width: int,
+    forms: Forms,
+) -> Activations:
+    """Each head's mix of the values of the selected tokens."""
+    lengths, scale, skipped = step.rows.lengths, queries.projected.shape[2] ** -0.5, step.dense_rows
+    mixed = sparse_mla(
+        backend, queries.absorbed, selection.slots, lengths, cache, kv_b.inputs, scale, step.pool, skipped
+    )
+    values = expand_values(backend, mixed, kv_b, value_width, forms, skipped)
+    if step.dense is None:
+        return values
+    return dense_mla(backend, *queries, selection, lengths, step.dense, cache, kv_b, scale, step.pool, values, forms)

@@ -1,0 +1,1 @@
+"""What collectives need."""

@@ -1,0 +1,1 @@
+"""The indexer's keys, their scores and the top-k."""

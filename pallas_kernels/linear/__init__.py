@@ -1,0 +1,1 @@
+"""Projections, and the inner loops that all products share."""

@@ -1,0 +1,1 @@
+"""Routing, and the gated MLP of dense layers and experts."""

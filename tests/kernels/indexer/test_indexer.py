@@ -1,0 +1,68 @@
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.indexer.top_k import top_k_slots
+from pallas_kernels.launcher.call import launches_in
+from pallas_kernels.tiles import Rule, TileTable
+from tests.support.kernels.indexer import index_inputs, random_queries, score, score_patterns, write_index
+from tests.support.kernels.inputs import FP8_ERROR, Random, error, run, slots_of, with_pallas
+
+
+@with_pallas()
+def test_fused_indexer(pair, size):
+    *_, slots, cache = inputs = index_inputs(Random(), size)
+    (queries, written), (expected_queries, expected) = pair.run(write_index, *inputs)
+
+    def weighted(queries):
+        return queries.vectors.astype(np.float32) * queries.weights[:, :, None]
+
+    def keys(cache):
+        return cache.data[1, slots[:-1]].view(FP8_OCP).astype(np.float32) * cache.scales[1, slots[:-1], None]
+
+    assert error(weighted(queries), weighted(expected_queries)) < FP8_ERROR / 10  # powers of two make no ties
+    assert error(keys(written), keys(expected)) < FP8_ERROR / 4
+    assert (np.log2(written.scales[1, slots[:-1]]) % 1 == 0).all()
+    untouched = np.ones(cache.scales.shape, bool)
+    untouched[1, slots[:-1]] = False
+    np.testing.assert_array_equal(written.data[untouched], cache.data[untouched])
+    np.testing.assert_array_equal(written.scales[untouched], cache.scales[untouched])
+
+
+@with_pallas()
+@pytest.mark.parametrize("per_sequence", [None, 1, 2, 5, 11], ids=lambda n: f"decode-{n}" if n else "ragged")
+def test_logits(pair, size, per_sequence):
+    random, lengths = Random(), [size.context, 13, size.context // 2, 64, 129]
+    counts = [per_sequence] * 5 if per_sequence else [size.context // 11, 13, 1, 0, 1]
+    rows = random.rows(counts, lengths, padding=0 if per_sequence else 6, per_sequence=per_sequence)
+    cache = random.cache(rows, size.index_width, FP8_OCP, scaled=True)
+    actual, expected = pair.run(score, random_queries(random, size, len(rows.lengths)), rows, cache)
+    in_range = np.arange(rows.capacity) < rows.lengths[:, None]
+    assert error(actual[in_range], expected[in_range]) < 1e-3  # Hopper's FP8 sums keep 14 bits
+
+
+def test_top_k_is_exact_and_breaks_ties_by_position(pair, size):
+    random, k = Random(), size.top_k
+    lengths = [1, k - 1, k, k + 1, 4 * k, 7 * k, 27 * k + 5]
+    patterns = score_patterns(random, -(-max(lengths) // 64) * 64, k)
+    rows = random.rows([1] * len(lengths) * len(patterns), lengths * len(patterns), padding=1)
+    scores = np.concatenate([np.repeat(patterns, len(lengths), axis=0), patterns[:1]])
+    scores[np.arange(rows.capacity) >= rows.lengths[:, None]] = np.inf  # would win if it were read
+
+    expected = np.full((len(scores), k), -1)
+    for row, length in enumerate(rows.lengths):
+        best = np.argsort(-np.where(np.isnan(scores[row]), -np.inf, scores[row])[:length], kind="stable")[:k]
+        expected[row, : len(best)] = slots_of(rows, rows.sequences[row], np.sort(best))
+    for backend in pair:
+        np.testing.assert_array_equal(run(backend, lambda *inputs: top_k_slots(*inputs, k), scores, rows), expected)
+
+
+@pytest.mark.parametrize(("k", "length", "parts"), [(32, 3601, 8), (8192, 2**20, 2)])
+def test_top_k_cuts_no_more_parts_than_can_each_give_k_and_be_merged(pair, k, length, parts):
+    backend = replace(pair.triton, tile_table=TileTable((Rule("top_k", (), (("splits", 16),)),)))
+    rows = Random().rows([1], [length])
+    traced = jax.make_jaxpr(lambda scores: top_k_slots(backend, scores, rows, k))(np.zeros((1, rows.capacity), "f4"))
+    assert [launch.grid[1] for launch in launches_in(traced.jaxpr)] == [parts, 1]

@@ -1,0 +1,68 @@
+from pathlib import Path
+
+import pytest
+
+from glmjax import InputError
+from glmjax.loading.tile_files import under_file
+from pallas_kernels import tiles
+from pallas_kernels.tiles import SHAPES, bundled_tables
+from tests.support.models import abstract_rank
+
+# A table of format 1. It must open in every later release.
+FORMAT_1 = """
+format_version: 1
+operations:
+  expert_down:
+    - {up_to: {tokens: 16, weight_bits: 4}, block_n: 32, block_k: 256, run: 2, num_warps: 2, num_stages: 2}
+    - {at: {weight_bits: 16}, block_n: 16, run: 1, num_warps: 1, num_stages: 1}
+"""
+
+
+def backend_with(tmp_path, text):
+    (tmp_path / "tiles.yaml").write_text(text)
+    return abstract_rank("sm_90", layers=1, tile_table=tmp_path / "tiles.yaml").runtime.backend
+
+
+def test_a_users_rules_come_first_and_the_bundled_ones_cover_the_rest(tmp_path):
+    backend = backend_with(tmp_path, FORMAT_1)
+    assert backend.tiles("expert_down", tokens=16, weight_bits=4)["block_n"] == 32
+    assert backend.tiles("expert_down", tokens=16, weight_bits=16)["block_n"] == 16
+    shape = {"tokens": 16, "weight_bits": 8}
+    assert backend.tiles("expert_down", **shape) == bundled_tables()["sm_90"].choose("expert_down", shape)
+
+
+@pytest.mark.parametrize("architecture", bundled_tables())
+def test_each_bundled_table_covers_every_operation_at_any_size(architecture):
+    assert {rule.operation for rule in bundled_tables()[architecture].rules if not rule.up_to + rule.at} == set(SHAPES)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("format_version: 1", "format_version: 2", "format_version must be 1, not 2"),
+        ("expert_down", "expert_up", "unknown key expert_up; the choices are rms_norm"),
+        ("tokens: 16", "rows: 16", "up_to has the unknown key rows; the choices are tokens, weight_bits"),
+        ("block_n: 32", "block_n: 48", "block_n must be a power of two, not 48"),
+        ("run: 2", "run: two", "run must be an integer of at least 1, not 'two'"),
+        ("run: 2, ", "", r"operations.expert_down\[0\] lacks run"),
+        ("run: 2", "run: 2, speed: 9", "unknown key speed"),
+        ("run: 2", "run: 2, waves_per_eu: 2", "unknown key waves_per_eu; the choices are .*maxnreg"),
+        ("- {", "- {{", "not valid YAML"),
+    ],
+)
+def test_mistakes_are_named(old, new, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        backend_with(tmp_path, FORMAT_1.replace(old, new))
+
+
+@pytest.mark.parametrize("operation", ["linear", "swiglu"])
+def test_a_tile_of_one_row_cannot_be_split(operation, tmp_path):
+    rule = "{block_m: 1, block_n: 2, splits: 2, num_warps: 4, num_stages: 1}"
+    with pytest.raises(InputError, match=rf"{operation}\[0\] has splits: 2, but block_m: 1"):
+        backend_with(tmp_path, f"{FORMAT_1}  {operation}: [{rule}]")
+
+
+@pytest.mark.parametrize("architecture", bundled_tables())
+def test_each_bundled_table_passes_the_checks_of_a_users(architecture):
+    table, path = bundled_tables()[architecture], Path(tiles.__file__).with_name(f"{architecture}.yaml")
+    assert under_file(table, path).rules == table.rules * 2

@@ -1,0 +1,251 @@
+"""Whole models on a GPU's kernels: `pytest -m gpu`."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+
+import glmjax
+from glmjax.api import generation
+from glmjax.chat import Prompter
+from glmjax.checkpoint.locate import locate
+from glmjax.engine.options import EngineOptions
+from glmjax.engine.setup import Setup
+from glmjax.engine.sizing import StepShape, scratch_bytes
+from glmjax.loading import synthetic
+from glmjax.loading.options import ModelOptions
+from glmjax.tools.doctor.builds import build_all
+from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.launcher import gpu
+from tests.support.checkpoints import write_json, write_tensors
+from tests.support.command import glmjax as command
+from tests.support.models import PTPC_MODULES, demo_questions, ptpc_window, score_replies
+
+pytestmark = pytest.mark.gpu
+
+# In mean log-probability. The two paths round to FP8 at the same points, but not always the same way.
+REAL_WIDTH_TOLERANCE = 0.2
+
+
+DRAFTS = {"speculative_config": {"method": "mtp", "num_speculative_tokens": 4}}
+DEMOS = {
+    "bf16-cache": {},
+    "fp8-cache": {"kv_cache_dtype": "fp8"},
+    "mtp": DRAFTS,
+    "flash": {"model": "demo-flash"},
+    "flash-mtp": {"model": "demo-flash", **DRAFTS},
+    "pallas": {"kernels": "pallas"},
+}
+
+
+@pytest.mark.parametrize("options", DEMOS.values(), ids=DEMOS)
+def test_the_demo_adds_and_looks_up(options):
+    llm = glmjax.LLM(**{"kernels": "triton", **options}, max_num_seqs=8, max_num_batched_tokens=64)
+    llm._engine.runner.warm_up()
+    conversations, answers = demo_questions(200)
+    outputs = llm.chat(conversations, glmjax.SamplingParams(temperature=0, max_tokens=100))
+    sums, lookups = score_replies([output.outputs[0].text for output in outputs], answers)
+    totals = llm._engine.totals
+    print(f"{options}: sums {sums}, lookups {lookups}, {1 + totals.accepted_drafts / totals.decode_steps:.2f} a step")
+    assert min(sums, lookups) >= 0.95
+
+
+def test_ptpc_in_every_prompt_step_changes_no_score_of_the_flash_demo(tmp_path):
+    items = [
+        {"question": turns[0]["content"], "answer": answer} for turns, answer in zip(*demo_questions(500), strict=True)
+    ]
+    write_json(tmp_path / "items.json", items)
+    flags = ["--model", "demo-flash", "--data", tmp_path / "items.json", "--temperature", 0, "--max-tokens", 100]
+    flags += ["--max-num-seqs", 16, "--max-num-batched-tokens", 64]
+    for name, forced in (
+        ("bf16", []),
+        ("ptpc", ["--kda-ptpc", PTPC_MODULES, "--tile-table", ptpc_window(tmp_path, 1, 64)]),
+    ):
+        # A step is compiled only when it is about to run.
+        with mock.patch.object(gpu, "_serialize", wraps=gpu._serialize) as compiled:
+            assert command("eval", "custom", *flags, *forced, "--output", tmp_path / name).code == 0
+        assert json.loads((tmp_path / name / "summary.json").read_text())["score"] >= 0.95
+        launches = [call.args[0] for call in compiled.call_args_list]
+        packed = [each for each in launches if each.name == "linear_kernel" and len(each.results) == 6]
+        (in_prompts,) = build_all((StepShape(64, 16, None), each) for each in packed if each.results[0][0][1] == 64)
+        assert any(re.search("e4m3|f8|fp8", each) for each in in_prompts.matrix_instructions) == bool(forced)
+    report = command("eval", "compare", tmp_path / "bf16", tmp_path / "ptpc").out
+    print(report)
+    assert "no significant difference" in report
+
+
+@pytest.mark.parametrize("command_buffers", [True, False])
+def test_the_jitted_loop_answers(command_buffers, monkeypatch):
+    monkeypatch.setattr("glmjax.machine.command_buffers.forced", command_buffers)
+    generation._program.cache_clear()
+    prompter = Prompter(locate("demo"))
+    prompt = prompter.encode(prompter.render([{"role": "user", "content": "What is 348 + 275?"}]))
+    output = glmjax.generate(
+        glmjax.load(), [prompt], [len(prompt)], jax.random.key(0), max_new_tokens=99, temperature=0
+    )
+    assert prompter.tokenizer.decode(output.token_ids[0, : output.lengths[0]]).endswith("</think>The sum is 623.")
+
+
+@pytest.mark.parametrize("shape", [StepShape(64, 16, 4), StepShape(8192, 16, None)], ids=["decode", "prefill"])
+def test_a_compiled_step_copies_no_stack_and_sorts_nothing(shape):
+    speculation = {"method": "mtp", "num_speculative_tokens": 3}
+    options = EngineOptions(
+        shape="glm-5.3", layers=14, max_num_seqs=16, num_gpu_blocks_override=2100, speculative_config=speculation
+    )
+    engine = Setup(options).start()
+    program = engine.runner.program(shape)
+    text = program.as_text()
+    stacks = [array for array in jax.tree.leaves((engine.model, engine.runner.cache)) if array.nbytes > 2**20]
+    assert len(stacks) > 15
+    for array in stacks:
+        type_name = f"{array.dtype.kind}{8 * array.dtype.itemsize}[{','.join(map(str, array.shape))}]"
+        makers = set(re.findall(rf"= {re.escape(type_name)}\S* ([\w-]+)\(", text))
+        assert "parameter" in makers
+        assert makers <= {"parameter", "get-tuple-element", "bitcast", "custom-call"}, type_name
+    assert not re.search(r" sort\(|TopK|RadixSort", text)
+    assert program.memory_analysis().temp_size_in_bytes < scratch_bytes(engine.model, shape.tokens, 64)
+
+
+# Arrays come and go as in an engine: a step's inputs and results outlive its scratch buffer.
+SCRATCH_ADDRESSES = """
+import collections, sys, jax, numpy as np
+from glmjax.loading import platform
+put = lambda size: jax.device_put(np.zeros(size, np.uint8)).block_until_ready()
+gaps = platform.leave_gaps(jax.devices()) if sys.argv[1] == "gaps" else None
+results, addresses = collections.deque(maxlen=2), set()
+for _ in range(20):
+    tokens, hidden = put(16), put(2**16)
+    addresses.add(put(3 * 2**20).unsafe_buffer_pointer())
+    results.append((tokens, hidden))
+print(len(addresses))
+"""
+
+
+def test_gaps_keep_a_scratch_buffer_at_one_address():
+    pool = {"XLA_PYTHON_CLIENT_PREALLOCATE": "true", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.01"}
+    pool = {name: value for name, value in os.environ.items() if not name.startswith("XLA_")} | pool
+    gaps, plain = (
+        int(subprocess.check_output([sys.executable, "-c", SCRATCH_ADDRESSES, name], env=pool))
+        for name in ("gaps", "plain")
+    )
+    assert gaps == 1 < plain
+
+
+STEADY_STEPS = """
+import sys
+from glmjax.tools.doctor import steps
+from glmjax.engine.options import EngineOptions
+drafts = {"method": "mtp", "num_speculative_tokens": 3}
+options = EngineOptions(max_num_seqs=1, max_num_batched_tokens=64, speculative_config=drafts)
+engine = steps.random_engine(steps.declare(options), options)
+steps.start_decoding(engine, 1, context=64)
+for number in range(30):
+    print("STEADY" * (number == 10), file=sys.stderr, flush=True)
+    engine.step()
+"""
+
+
+def test_no_array_of_a_steady_step_moves_under_its_command_buffers():
+    logging = {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "command_buffer_thunk=3"}
+    done = subprocess.run(
+        [sys.executable, "-c", STEADY_STEPS], env=os.environ | logging, capture_output=True, text=True
+    )
+    steady = done.stderr.partition("STEADY")[2]
+    assert "Execute command buffer" in steady, done.stderr[-2000:]
+    assert re.findall(r"updated_allocs=[1-9]\d*", steady) == []
+
+
+def write_real_width_checkpoint(folder):
+    """GLM-5.3's first four layers (three dense with indexers, one MoE that shares), with random weights: 15 GB.
+
+    Each block changes the stream by about a quarter. Much more, and random weights are chaotic: a key that one rounding
+    selects and another does not would move the output as far as a real mistake does.
+    """
+    config, rng = synthetic.published_shape("glm-5.3", 4), np.random.default_rng(0)
+    declared = synthetic.declare_one_rank(ModelOptions(shape="glm-5.3", layers=4, sharding="single", kernels="xla"))
+    normal = rng.standard_normal(10_000_019, np.float32)
+    pools = {
+        FP8_OCP: np.resize((32 * normal).astype(FP8_OCP), 2**28),
+        BFLOAT16: np.resize((normal * config.hidden_size**-0.5).astype(BFLOAT16), 2**30),
+    }
+    tensors = {}
+    for spec in jax.tree.leaves(declared):
+        for name in spec.names.flat:
+            if spec.scale_copies:
+                values = rng.uniform(0.8, 1.2, spec.tensor_shape) * (128 * spec.tensor_shape[1]) ** -0.5 / 32
+                values *= 0.25 if "down_proj" in name else 1
+            elif spec.format is None:
+                # Sharp attention, or its output would be a faint average that no mistake in RoPE could move.
+                mean = 0 if name.endswith("bias") else 2.5 if "q_a_layernorm" in name else 1
+                values = mean + rng.normal(size=spec.tensor_shape) * (0.1 if mean else 0.01)
+            else:
+                values = pools[spec.format.dtype][rng.integers(10**7) :][: np.prod(spec.tensor_shape)]
+            tensors[name] = (values.astype(np.float32) if values.dtype == float else values).reshape(spec.tensor_shape)
+    tensors["model.embed_tokens.weight"] = tensors["model.embed_tokens.weight"] * BFLOAT16.type(config.hidden_size**0.5)
+    write_tensors(folder / "model.safetensors", tensors)
+    fields = {name: value for name, value in asdict(config).items() if name != "layers"}
+    plan = {"num_hidden_layers": 4, "first_k_dense_replace": 3, "index_topk_freq": 4, "index_skip_topk_offset": 3}
+    write_json(folder / "config.json", {"model_type": "glm_moe_dsa", **fields, **plan})
+
+
+# Runs the command with RoPE pairing (i, i + 32) in vectors of one width: 64 is the attention's, 128 the indexer's.
+WRONG_PAIRING = """
+import sys, numpy as np, glmjax.cli
+from pallas_kernels.arrays.rope import Rotary
+rotate, width = Rotary.rotate, int(sys.argv.pop(1))
+order = np.r_[np.arange(64).reshape(2, 32).T.ravel(), 64:width]
+Rotary.rotate = lambda self, x: rotate(self, x[..., order] if x.shape[-1] == width else x)
+glmjax.cli.main()
+"""
+
+
+def test_real_width_at_32k_agrees_with_xla_where_a_wrong_rope_pairing_does_not(tmp_path):
+    write_real_width_checkpoint(tmp_path)
+    prompt = np.random.default_rng(1).integers(154880, size=32760).tolist()
+    card_bytes, run_bytes = jax.devices()[0].memory_stats()["bytes_limit"] / 0.75, 33e9  # 0.75 is JAX's default share
+
+    def run(name, program, kernels, length):
+        (tmp_path / name).write_text(json.dumps({"prompt_token_ids": prompt[:length]}))
+        flags = ["--model", tmp_path, "--input", tmp_path / name, "--kernels", kernels, "--prompt-logprobs"]
+        flags += ["--max-tokens", "8" if length == len(prompt) else "0", "--temperature", "0", "--logprobs"]
+        flags += ["--max-num-batched-tokens", "2048", "--gpu-memory-utilization", f"{run_bytes / card_bytes:.3f}"]
+        command = [sys.executable, *program, "generate", *flags]
+        return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
+
+    with ThreadPoolExecutor(max(int(card_bytes / 2 // run_bytes), 1)) as runners:  # other tests share the GPU
+        runs = [
+            runners.submit(run, "triton", ["-m", "glmjax"], "triton", len(prompt)),
+            runners.submit(run, "xla", ["-m", "glmjax"], "xla", len(prompt)),
+            runners.submit(run, "wrong in attention", ["-c", WRONG_PAIRING, "64"], "xla", 12288),
+            runners.submit(run, "wrong in the indexer", ["-c", WRONG_PAIRING, "128"], "xla", 12288),
+        ]
+    ours, reference, *wrong = (each.result() for each in runs)
+    (tmp_path / "model.safetensors").unlink()
+
+    def gap(other):
+        """Past the first 2,048 tokens, where the indexer has a choice to make."""
+        theirs = other["prompt_logprobs"][2049:]
+        return np.abs(np.subtract(ours["prompt_logprobs"][2049:][: len(theirs)], theirs)).mean()
+
+    print(f"gap to xla {gap(reference):.3f}; to the wrong pairings {gap(wrong[0]):.3f} and {gap(wrong[1]):.3f}")
+    assert len(ours["token_ids"]) == 8
+    assert gap(reference) < REAL_WIDTH_TOLERANCE < min(map(gap, wrong))
+
+
+@pytest.mark.parametrize("shape", synthetic.SHAPES)
+def test_doctor_passes_a_sound_gpu(shape):
+    flags = ["--shape", shape, "--layers", "4", "--max-num-seqs", "1", "--max-num-batched-tokens", "512"]
+    command = [sys.executable, "-m", "glmjax", "doctor", *flags, "--gpu-memory-utilization", "0.2"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
+    print(result.stdout)
+    assert result.returncode == 0 and "dense_mla" in result.stdout
