@@ -15,6 +15,9 @@ import typer
 
 from glmjax.chat import Prompter
 from glmjax.cli import app
+from pallas_kernels.backend import BFLOAT16
+from pallas_kernels.catalog import create_backend
+from pallas_kernels.operation import OPERATIONS
 from tests.support.processes import run, served
 from tests.support.servers import DEMO
 
@@ -59,6 +62,16 @@ def test_every_flag_exists_and_every_link_leads_somewhere(page):
         assert path.exists(), target
         headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else []
         assert not anchor or anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-").lower() for each in headings]
+
+
+def test_the_architecture_page_names_real_files_and_operations():
+    page = (ROOT / "docs/architecture.md").read_text()
+    for path in re.findall(r"`(\w+/[\w/.]+|\w+\.py)`", page):
+        assert (ROOT / path).exists() or any([*ROOT.glob(f"glmjax/**/{path}"), *ROOT.glob(f"pallas_kernels/**/{path}")])
+    create_backend("xla", BFLOAT16, "cpu")  # which registers every operation
+    table = page.partition("| Operations |")[2].partition("\n\n")[0]
+    named = set(re.findall(r"`(\w+)`", table))
+    assert named and named <= {operation.name for operation in OPERATIONS}
 
 
 @pytest.fixture
