@@ -77,7 +77,8 @@ def read_generation_defaults(folder: Path) -> GenerationDefaults:
     path = folder / "generation_config.json"
     fields = Fields.read(path) if path.exists() or path.is_symlink() else Fields(path, {})
     names = [name for name in NEUTRAL if name in fields and getattr(SamplingParams, name) is None]
-    sampling = {name: fields.get(name, marked_fields(SamplingParams)[name]) for name in names}
+    kinds = marked_fields(SamplingParams) | {"repetition_penalty": Positive}  # wider than a request's range
+    sampling = {name: fields.get(name, kinds[name]) for name in names}
     if "do_sample" in fields and not fields.get("do_sample", Boolean):
         sampling["temperature"] = 0.0
     config = Fields.read(folder / "config.json")

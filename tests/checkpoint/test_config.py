@@ -252,6 +252,7 @@ def test_unreadable_config(tmp_path, content, cause):
         (None, GenerationDefaults((253, 254, 255))),
         ({"eos_token_id": None, "top_k": -1}, defaults((253, 254, 255), top_k=-1)),
         ({"eos_token_id": 0}, GenerationDefaults((0,))),
+        ({"eos_token_id": 0, "repetition_penalty": 5000}, defaults((0,), repetition_penalty=5000)),
         ({"eos_token_id": [1, 2], "do_sample": False, "temperature": 0.7}, defaults((1, 2), temperature=0)),
         (
             {"do_sample": True, "temperature": 0.7, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "repetition_penalty": 1.2},
