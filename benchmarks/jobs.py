@@ -17,8 +17,8 @@ from benchmarks.workloads import Run, Workload, noise
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
 from glmjax.errors import InputError
+from glmjax.loading.checkpoints import declare_one_rank
 from glmjax.loading.options import ModelOptions
-from glmjax.loading.synthetic import declare_one_rank
 from glmjax.tools.bench.step import Measured, prepare_steps
 from glmjax.tools.bench.timing import copy_bandwidth, kernel_seconds
 from pallas_kernels.backend import Backend

@@ -5,16 +5,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from glmjax.chat import Prompter
 from glmjax.checkpoint.locate import DEMOS
-from glmjax.checkpoint.tensors import Tensors
 from glmjax.engine.engine import Engine, check_request
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.sizing import choose_sizes
-from glmjax.loading import checkpoints, platform, synthetic
-from glmjax.loading.choices import report_choices
+from glmjax.loading import checkpoints, platform
 from glmjax.model.decoder import Decoder
 from glmjax.parallel import hosts
+from glmjax.parallel.sharding import Sharding
 from glmjax.sampling.params import SamplingParams
 
 
@@ -22,13 +20,9 @@ class Setup:
     """Making one takes seconds. `start` takes as long as the weights do."""
 
     def __init__(self, options: EngineOptions) -> None:
-        self.options, mtp = options, options.drafts > 0
+        self.options, place = options, Sharding.one_rank if options.shape else Sharding.layout
         platform.start_jax(options.gpu_memory_utilization)
-        self._files: Tensors | None = None
-        if options.shape:
-            self.declared, self.prompter = synthetic.declare_one_rank(options, mtp=mtp), Prompter(None)
-        else:
-            self.declared, self._files, _, self.prompter = checkpoints.declare(options, mtp=mtp)
+        self.declared, self._files, _, self.prompter = checkpoints.declare(options, place, mtp=options.drafts > 0)
         free = hosts.from_each(platform.bytes_left_by_weights(self.declared))
         self.free_bytes: int | None = None if None in free else min(free)
         self.sizes = choose_sizes(self.declared, options, self.free_bytes)
@@ -79,11 +73,7 @@ class Setup:
         hosts.require_alike("their model, engine options or tiles", settings)
 
     def load_model(self) -> Decoder:
-        if self._files:
-            return checkpoints.read_weights(self.declared, self._files)
-        platform.start(self.declared)
-        report_choices(self.declared)
-        return platform.allocate("the weights", lambda: synthetic.with_random_weights(self.declared))
+        return checkpoints.read_weights(self.declared, self._files)
 
     def start(self) -> Engine:
         return Engine(self.load_model(), self.sizes, self.prompter.tokenizer, self.options.enable_prefix_caching)

@@ -1,4 +1,7 @@
-"""Checks everything that a checkpoint's headers can tell, and only then reads its weights."""
+"""Checks everything that a checkpoint's headers can tell, and only then reads its weights.
+
+A published shape takes the same way, with no files and random weights.
+"""
 
 import functools
 import logging
@@ -27,52 +30,50 @@ from glmjax.io.progress import byte_progress
 from glmjax.loading import platform, synthetic
 from glmjax.loading.choices import check_divides, choose_runtime, choose_sharding, report_choices
 from glmjax.loading.options import ModelOptions
+from glmjax.model.config import GenerationDefaults, ModelConfig
 from glmjax.model.decoder import Decoder
+from glmjax.model.parts.runtime import Runtime
 from glmjax.model.parts.weights import TensorSpec
 from glmjax.parallel.layout import Layout
 from glmjax.parallel.sharding import Sharding
 
 _log = logging.getLogger(__name__)
+Place = Callable[[Sharding], Layout]  # on this machine's devices, on one of them, or on none
 
 
 class Survey(NamedTuple):
     declared: Decoder  # with a spec in place of each weight
-    files: Tensors
+    files: Tensors | None  # None for a published shape
     audit: Audit
     prompter: Prompter
 
 
-def declare(options: ModelOptions, *, mtp: bool = False) -> Survey:
+def declare(options: ModelOptions, place: Place = Sharding.layout, *, mtp: bool = False) -> Survey:
     """The model with a spec in place of each weight, and the files, which have been checked against those specs."""
-    if options.model in DEMOS:
+    if options.model in DEMOS and options.shape is None:
         _log.warning(
             "the demo model is a toy: it only adds, looks values up and calls an add tool (--model loads a real one)"
         )
-    found = survey(options, mtp=mtp)
-    require_sound(found)
-    return found
+    return sound(survey(options, None, place, mtp=mtp))
 
 
 def declare_one_rank(options: ModelOptions, architecture: str | None = None, *, mtp: bool = False) -> Decoder:
     """One device's share of a checkpoint or of a published shape. No weights are read or downloaded."""
-    if options.shape:
-        return synthetic.declare_one_rank(options, architecture, mtp=mtp)
-    found = survey(options, architecture, Sharding.one_rank, mtp=mtp)
-    require_sound(found)
-    return found.declared
+    return sound(survey(options, architecture, Sharding.one_rank, mtp=mtp)).declared
 
 
-def survey(
-    options: ModelOptions,
-    architecture: str | None = None,
-    place: Callable[[Sharding], Layout] = Sharding.layout,
-    *,
-    mtp: bool | None,
-) -> Survey:
+def survey(options: ModelOptions, architecture: str | None, place: Place, *, mtp: bool | None) -> Survey:
     """All that the config and the headers tell: for this machine, or for an `architecture` and a stand-in layout.
 
     With `mtp=None`, the draft layer is declared if the checkpoint has one.
     """
+    if options.shape is not None:
+        config, sharding = synthetic.published_shape(options.shape, options.layers), choose_sharding(options)
+        check_divides(sharding, config)
+        layout = place(sharding)
+        runtime = choose_runtime(options, config, layout, GenerationDefaults(), config.vocab_size, architecture)
+        return Survey(_as_published(config, runtime, bool(mtp)), None, Audit([], [], [], []), Prompter(None))
+
     sharding, folder = choose_sharding(options), locate(options.model)
     config, defaults = read_config(folder), read_generation_defaults(folder)
     if mtp and not config.num_nextn_predict_layers:
@@ -81,19 +82,19 @@ def survey(
     prompter = Prompter(folder)
     text_size = min((prompter.tokenizer and prompter.tokenizer.size) or config.vocab_size, config.vocab_size)
     runtime = choose_runtime(options, config, place(sharding), defaults, text_size, architecture)
-    fp8 = runtime.backend.fp8
 
     if architecture is None and is_hub_name(options.model):  # the config may be enough to refuse it
-        platform.bytes_left_by_weights(Decoder(config, runtime, functools.partial(published_format, config, fp8)))
+        platform.bytes_left_by_weights(_as_published(config, runtime, mtp=False))
     files = _open_tensors(options.model, folder)
     if mtp is None:
         draft_layer = f"{config.prefix}layers.{len(config.layers)}."
         mtp = config.num_nextn_predict_layers > 0 and any(name.startswith(draft_layer) for name in files.entries)
-    declared = Decoder(config, runtime, expected_formats(files, config, fp8), mtp=mtp)
+    declared = Decoder(config, runtime, expected_formats(files, config, runtime.backend.fp8), mtp=mtp)
     return Survey(declared, files, audit(files, declared), prompter)
 
 
-def require_sound(found: Survey) -> None:
+def sound(found: Survey) -> Survey:
+    """Refuses a checkpoint that would not load."""
     problems, unused = found.audit.problems, found.audit.unused
     if problems:
         has_more = len(problems) > 1 or len(found.audit.missing) > 1
@@ -102,12 +103,17 @@ def require_sound(found: Survey) -> None:
         _log.warning("%d tensors have no place in this model and are not read, such as %s", len(unused), unused[0])
     if any(name.startswith(VISION_TOWER) for name in found.audit.skipped):
         _log.info("the checkpoint's vision tower is not read: glmjax takes text only")
+    return found
 
 
 def without_devices(sharding: Sharding) -> Layout:
     """The whole mesh in name only, which is enough to declare a model and to size its cache."""
     mesh = AbstractMesh(tuple(sharding.mesh.values()), tuple(sharding.mesh))
     return replace(sharding.one_rank(), mesh=cast(Mesh, mesh))
+
+
+def _as_published(config: ModelConfig, runtime: Runtime, mtp: bool) -> Decoder:
+    return Decoder(config, runtime, functools.partial(published_format, config, runtime.backend.fp8), mtp=mtp)
 
 
 def _open_tensors(model: str | os.PathLike[str], folder: Path) -> Tensors:
@@ -118,9 +124,12 @@ def _open_tensors(model: str | os.PathLike[str], folder: Path) -> Tensors:
     return TensorFiles(folder, allow_gaps=True)
 
 
-def read_weights(declared: Decoder, files: Tensors) -> Decoder:
+def read_weights(declared: Decoder, files: Tensors | None) -> Decoder:
+    """Without files, they are random."""
     platform.start(declared)
     report_choices(declared)
+    if files is None:
+        return platform.allocate("the weights", lambda: synthetic.with_random_weights(declared))
     files = files.fetched()
     layout, total = declared.runtime.layout, sum(spec.nbytes for spec in jax.tree.leaves(declared) if spec.names.size)
     with ThreadPoolExecutor() as copiers, byte_progress("Loading weights", total) as advance:

@@ -1,9 +1,7 @@
 """Models of a published shape with random weights, for timing and building kernels without a checkpoint."""
 
-import functools
 import logging
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import jax
@@ -11,16 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Shaped
 
-from glmjax.checkpoint.formats import SCALE_BLOCK, published_format
+from glmjax.checkpoint.formats import SCALE_BLOCK
 from glmjax.errors import InputError
-from glmjax.loading.choices import check_divides, choose_runtime, choose_sharding
-from glmjax.loading.options import ModelOptions
 from glmjax.machine import compiling
-from glmjax.model.config import GenerationDefaults, HyperConfig, KDAConfig, LayerType, ModelConfig, Quantization
+from glmjax.model.config import HyperConfig, KDAConfig, LayerType, ModelConfig, Quantization
 from glmjax.model.decoder import Decoder
 from glmjax.model.parts.weights import TensorSpec
-from glmjax.parallel.layout import Layout
-from glmjax.parallel.sharding import Sharding
 from pallas_kernels.formats import fp4
 from pallas_kernels.formats.stacks import to_storage
 
@@ -94,21 +88,6 @@ def published_shape(name: str, layers: int | None = None) -> ModelConfig:
     if layers is not None and not fewest <= layers <= len(config.layers):
         raise InputError(f"{name} runs with {fewest} to {len(config.layers)} layers, so --layers cannot be {layers}")
     return replace(config, layers=config.layers[:layers])
-
-
-def declare_one_rank(options: ModelOptions, architecture: str | None = None, *, mtp: bool = False) -> Decoder:
-    """One device's share of a published model, with no weights yet."""
-    return declare(options, architecture, Sharding.one_rank, mtp=mtp)
-
-
-def declare(
-    options: ModelOptions, architecture: str | None, place: Callable[[Sharding], Layout], *, mtp: bool
-) -> Decoder:
-    assert options.shape is not None
-    config, sharding = published_shape(options.shape, options.layers), choose_sharding(options)
-    check_divides(sharding, config)
-    runtime = choose_runtime(options, config, place(sharding), GenerationDefaults(), config.vocab_size, architecture)
-    return Decoder(config, runtime, functools.partial(published_format, config, runtime.backend.fp8), mtp=mtp)
 
 
 def with_random_weights(declared: Decoder) -> Decoder:

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 import glmjax
-from glmjax.loading import synthetic
+from glmjax.loading.checkpoints import declare_one_rank
 from glmjax.loading.options import ModelOptions
 from glmjax.model.parts.batch import Batch
 from pallas_kernels.backend import BFLOAT16
@@ -50,7 +50,7 @@ def abstract_rank(architecture, cache_dtype=BFLOAT16, mtp=False, shape="glm-5.3"
     """One TP8 rank of a published model on the Triton kernels, with shapes in place of weights."""
     kv_cache_dtype = "bfloat16" if cache_dtype == BFLOAT16 else "fp8"
     options = ModelOptions(shape=shape, kernels="triton", kv_cache_dtype=kv_cache_dtype, **options)
-    return synthetic.declare_one_rank(options, architecture, mtp=mtp).with_shapes()
+    return declare_one_rank(options, architecture, mtp=mtp).with_shapes()
 
 
 def observed(model, token_ids, name, spare_pages=0):

@@ -22,6 +22,7 @@ from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
 from glmjax.engine.sizing import StepShape, scratch_bytes
 from glmjax.loading import synthetic
+from glmjax.loading.checkpoints import declare_one_rank
 from glmjax.loading.options import ModelOptions
 from glmjax.tools.doctor.builds import build_all
 from pallas_kernels.architecture import FP8_OCP
@@ -172,7 +173,7 @@ def write_real_width_checkpoint(folder):
     selects and another does not would move the output as far as a real mistake does.
     """
     config, rng = synthetic.published_shape("glm-5.3", 4), np.random.default_rng(0)
-    declared = synthetic.declare_one_rank(ModelOptions(shape="glm-5.3", layers=4, sharding="single", kernels="xla"))
+    declared = declare_one_rank(ModelOptions(shape="glm-5.3", layers=4, sharding="single", kernels="xla"))
     normal = rng.standard_normal(10_000_019, np.float32)
     pools = {
         FP8_OCP: np.resize((32 * normal).astype(FP8_OCP), 2**28),

@@ -20,6 +20,7 @@ from glmjax.checkpoint.locate import locate
 from glmjax.engine.options import EngineOptions
 from glmjax.loading import checkpoints
 from glmjax.loading.options import ModelOptions
+from glmjax.parallel.sharding import Sharding
 from glmjax.tools.convert import converting
 from glmjax.tools.plan.planning import make_plan
 from tests.support.checkpoints import DATA, read_tensors, write_json
@@ -46,7 +47,9 @@ def flash(tmp_path_factory):
 
 
 def arrays(folder, architecture=None, mtp=True, **options):
-    found = checkpoints.survey(ModelOptions(model=folder, kernels="xla", **options), architecture, mtp=mtp)
+    found = checkpoints.survey(
+        ModelOptions(model=folder, kernels="xla", **options), architecture, Sharding.layout, mtp=mtp
+    )
     assert not found.audit.problems + found.audit.unused
     return jax.tree.leaves(checkpoints.read_weights(found.declared, found.files))
 

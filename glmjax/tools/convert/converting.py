@@ -59,8 +59,8 @@ class _Array:
 def convert(model: str | os.PathLike[str], output: Path) -> None:
     check_output(output)
     options = ModelOptions(model=model, dtype="float32", kernels="xla", fuse_shared_expert="off")
-    found = checkpoints.survey(options, "cpu", checkpoints.without_devices, mtp=None)
-    checkpoints.require_sound(found)
+    found = checkpoints.sound(checkpoints.survey(options, "cpu", checkpoints.without_devices, mtp=None))
+    assert found.files is not None
     arrays = _arrays(found.declared, found.files)
     total = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
     try:

@@ -13,7 +13,7 @@ from glmjax.engine.completion import Completion
 from glmjax.engine.engine import Engine
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.sizing import choose_sizes
-from glmjax.loading import checkpoints, platform, synthetic
+from glmjax.loading import checkpoints, platform
 from glmjax.loading.choices import choose_sharding
 from glmjax.machine import probing
 from glmjax.model.decoder import Decoder
@@ -36,12 +36,9 @@ def time_steps(options: dict[str, Any], by_kernel: bool) -> None:
     limit, devices = declared.config.max_position_embeddings, declared.runtime.layout.mesh.size
     context, length = min(_CONTEXT, limit // 8), min(_CONTEXT + _OUTPUT_TOKENS, limit)
     most = min(chosen.max_num_seqs or _BATCH, _BATCH)
-    sizes = {
-        "max_model_len": length,
-        "max_num_seqs": most,
-        "num_gpu_blocks_override": most * (length // PAGE_SIZE + 2),
-    }
-    engine = random_engine(declared, replace(chosen, **sizes))  # type: ignore[arg-type]
+    pages = most * (length // PAGE_SIZE + 2)
+    sized = replace(chosen, max_model_len=length, max_num_seqs=most, num_gpu_blocks_override=pages)
+    engine = random_engine(declared, sized)
     alone = devices < choose_sharding(chosen).device_count
     probing.say(
         "one device's share, without collectives" if alone else f"on {devices} x {jax.devices()[0].device_kind}"
@@ -67,18 +64,15 @@ def time_steps(options: dict[str, Any], by_kernel: bool) -> None:
 
 def declare(options: EngineOptions) -> Decoder:
     """On all of the sharding's devices; or a published shape's share of one, where there are too few."""
-    if not options.shape:
-        return checkpoints.declare(options, mtp=options.drafts > 0).declared
-    enough = choose_sharding(options).device_count <= jax.device_count()
-    return synthetic.declare(options, None, Sharding.layout if enough else Sharding.one_rank, mtp=options.drafts > 0)
+    too_few = choose_sharding(options).device_count > jax.device_count()
+    place = Sharding.one_rank if options.shape and too_few else Sharding.layout
+    return checkpoints.declare(options, place, mtp=options.drafts > 0).declared
 
 
 def random_engine(declared: Decoder, options: EngineOptions) -> Engine:
     options = replace(options, enable_prefix_caching=False)
     sizes = choose_sizes(declared, options, platform.bytes_left_by_weights(declared))
-    platform.start(declared)
-    model = platform.allocate("the weights", lambda: synthetic.with_random_weights(declared))
-    return Engine(model, sizes, tokenizer=None, prefix_caching=False)
+    return Engine(checkpoints.read_weights(declared, files=None), sizes, tokenizer=None, prefix_caching=False)
 
 
 def start_decoding(engine: Engine, sequences: int, context: int, max_tokens: int | None = None) -> list[Completion]:

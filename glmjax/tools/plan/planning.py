@@ -3,14 +3,14 @@
 import contextlib
 from dataclasses import dataclass, replace
 
-from glmjax.checkpoint.audit import Audit
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.sizing import Sizes, bytes_per_page, bytes_per_state, choose_sizes, scratch_bytes
 from glmjax.errors import InputError
-from glmjax.loading import checkpoints, platform, synthetic
+from glmjax.loading import platform
+from glmjax.loading.checkpoints import survey, without_devices
 from glmjax.loading.choices import report_choices
 from glmjax.model.decoder import Decoder
-from glmjax.tools.plan.roofline import Card, StepEstimate, card_named, estimate_step
+from glmjax.tools.plan.roofline import StepEstimate, card_named, estimate_step
 
 _UNLIMITED_BYTES = 2**60  # with these, sizing can only refuse the options themselves
 _ROOFLINE_CONTEXT = 8192
@@ -40,7 +40,7 @@ class Plan:
 def make_plan(options: EngineOptions, gpu: str) -> Plan:
     """Raises InputError only for what no amount of memory, and no further tensor, would mend."""
     card = card_named(gpu)
-    model, audit = _declare(options, card)
+    model, _, audit, _ = survey(options, card.architecture, without_devices, mtp=options.drafts > 0)
     report_choices(model)
     layout = model.runtime.layout
     usable = int(card.memory_gib * 2**30 * (options.gpu_memory_utilization or platform.DEFAULT_GPU_SHARE))
@@ -73,14 +73,6 @@ def make_plan(options: EngineOptions, gpu: str) -> Plan:
         skipped_tensor_count=len(audit.skipped),
         roofline_estimate=estimates,
     )
-
-
-def _declare(options: EngineOptions, card: Card) -> tuple[Decoder, Audit]:
-    mtp = options.drafts > 0
-    if options.shape is None:
-        found = checkpoints.survey(options, card.architecture, checkpoints.without_devices, mtp=mtp)
-        return found.declared, found.audit
-    return synthetic.declare(options, card.architecture, checkpoints.without_devices, mtp=mtp), Audit([], [], [], [])
 
 
 def _size_cache(model: Decoder, options: EngineOptions, weights: int, usable: int) -> tuple[Sizes | None, list[str]]:
