@@ -22,8 +22,7 @@ from glmjax.errors import InputError
 from glmjax.io.records import read_records
 from glmjax.sampling.params import SamplingParams
 from glmjax.server.http.wire import parse_object
-from glmjax.server.protocols.chat import chat_task
-from glmjax.server.protocols.fields import ChatFields
+from glmjax.server.protocols.chat import ChatFields, chat_task
 
 Work = Callable[[], object]
 _NO_LIMIT = 2**30

@@ -18,7 +18,7 @@ MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_TOKEN_IDS = 256
 
-TopLogprobs = Annotated[int, integer(0, MAX_TOP_LOGPROBS)]
+LogprobCount = Annotated[int, integer(0, MAX_TOP_LOGPROBS)]
 _Penalty = Annotated[float, number(-2, 2)]
 _TOP_K = replace(integer(-1), wanted="a positive integer, or 0 or -1 for no limit")
 _TOKEN_IDS = Must("a list of token ids", lambda ids: isinstance(ids, list | tuple | None), lambda ids: tuple(ids or ()))
@@ -68,8 +68,8 @@ class SamplingParams:
     stop: Annotated[str | Sequence[str] | None, _STOP] = ()  # the text ends before the first of these
     stop_token_ids: Annotated[Sequence[int] | None, _TOKEN_IDS] = ()  # besides the checkpoint's
     ignore_eos: Boolean = False  # do not stop at the checkpoint's stop tokens
-    logprobs: TopLogprobs | None = None  # how many of the likeliest tokens to list beside each new token
-    prompt_logprobs: TopLogprobs | None = None  # the same for the prompt, which is scored only if this is set
+    logprobs: LogprobCount | None = None  # how many of the likeliest tokens to list beside each new token
+    prompt_logprobs: LogprobCount | None = None  # the same for the prompt, which is scored only if this is set
 
     def __post_init__(self) -> None:
         check_fields(self)

@@ -16,21 +16,13 @@ from glmjax.server.http.intake import CheckConnected, Intake
 from glmjax.server.http.wire import Json, json_response
 from glmjax.server.limits import check_count, check_sequences, max_text_bytes
 from glmjax.server.options import ServerOptions
-from glmjax.server.protocols.chat import chat_task
-from glmjax.server.protocols.completions import completion_task
-from glmjax.server.protocols.conversation import render
-from glmjax.server.protocols.fields import (
-    ChatFields,
-    CompletionFields,
-    ConversationFields,
-    Fields,
-    TextFields,
-    TokenFields,
-)
+from glmjax.server.protocols.chat import ChatFields, ConversationFields, chat_task, render
+from glmjax.server.protocols.completions import CompletionFields, completion_task
+from glmjax.server.protocols.fields import RequestFields, TextFields, TokenFields
 from glmjax.server.protocols.task import GenerationTask
 from glmjax.server.reply import GenerationResponse
 
-_Fields = TypeVar("_Fields", bound=Fields)
+_Fields = TypeVar("_Fields", bound=RequestFields)
 
 
 class Routes:

@@ -11,8 +11,7 @@ import pytest
 from glmjax.chat import Prompter
 from glmjax.chat.parser import ReplyParser
 from glmjax.server.errors import ApiError
-from glmjax.server.protocols.conversation import render
-from glmjax.server.protocols.fields import ConversationFields
+from glmjax.server.protocols.chat import ConversationFields, render
 
 TRL = importlib.util.find_spec("trl")  # not imported: that needs torch
 if TRL is None:

@@ -13,7 +13,8 @@ from glmjax import InputError, SamplingParams
 from glmjax.cli.options import SAMPLING_FLAGS
 from glmjax.engine.options import EngineOptions
 from glmjax.sampling.sampler import OPTIONS
-from glmjax.server.protocols.fields import ChatFields, CompletionFields
+from glmjax.server.protocols.chat import ChatFields
+from glmjax.server.protocols.completions import CompletionFields
 
 
 def test_numpy_numbers_and_lists_become_plain_values():

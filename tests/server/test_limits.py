@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from glmjax.server.errors import ApiError
 from glmjax.server.http import jsonsize, wire
-from glmjax.server.protocols.fields import ChatFields
+from glmjax.server.protocols.chat import ChatFields
 from tests.support.servers import (
     ADD,
     CHAT,

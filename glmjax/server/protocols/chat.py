@@ -1,18 +1,41 @@
 """`/v1/chat/completions`: replies to a conversation, with reasoning and tool calls set apart."""
 
 import secrets
+from typing import Any
 
 from glmjax.chat import Prompter, Tokenizer
+from glmjax.chat.messages import normalize_tools
 from glmjax.chat.parser import ReplyParser
+from glmjax.chat.prompts import UnknownEffort
 from glmjax.chat.reasoning import reply_params
 from glmjax.chat.tool_calls.preview import CallPart
 from glmjax.engine.completion import Delta
+from glmjax.io.validation import Count
+from glmjax.sampling.params import LogprobCount
 from glmjax.server.errors import ApiError
 from glmjax.server.http.wire import Json
-from glmjax.server.protocols.conversation import offered_tools, render
-from glmjax.server.protocols.fields import ChatFields
+from glmjax.server.protocols.fields import GenerationFields, RequestFields
 from glmjax.server.protocols.logprobs import chat_logprobs
 from glmjax.server.protocols.task import GenerationTask
+
+
+class ConversationFields(RequestFields):
+    """What decides a chat prompt."""
+
+    messages: list[Any]
+    tools: list[Any] | None = None
+    tool_choice: Any = "auto"
+    reasoning_effort: str | None = None
+    chat_template_kwargs: Json = {}
+    add_generation_prompt: bool = True
+
+
+class ChatFields(GenerationFields, ConversationFields):
+    max_tokens: Count | None = None
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: LogprobCount = 0
+    parallel_tool_calls: bool = True
 
 
 def chat_task(fields: ChatFields, prompter: Prompter, max_model_len: int) -> GenerationTask:
@@ -71,3 +94,24 @@ class _MessageWriter:
             return place | {"function": {"arguments": call.arguments}}
         function = {"name": call.name, "arguments": call.arguments}
         return place | {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+
+
+def offered_tools(fields: ConversationFields) -> list[dict[str, Any]] | None:
+    if fields.tool_choice not in ("auto", "none"):
+        raise ApiError(400, 'tool_choice must be "auto" or "none": forcing a call is not supported', "tool_choice")
+    tools = normalize_tools(fields.tools or [])
+    for number, tool in enumerate(tools):
+        if tool.get("function", tool).get("strict"):
+            raise ApiError(400, f"tools[{number}] sets strict, but enforcing a schema is not supported", "tools")
+    return tools if tools and fields.tool_choice == "auto" else None
+
+
+def render(fields: ConversationFields, prompter: Prompter) -> str:
+    arguments = {name: value for name, value in fields.chat_template_kwargs.items() if value is not None}
+    for name in ("reasoning_effort", "add_generation_prompt"):
+        if name in fields.model_fields_set and arguments.setdefault(name, value := getattr(fields, name)) != value:
+            raise ApiError(400, f"{name} and chat_template_kwargs.{name} disagree", name)
+    try:
+        return prompter.render(fields.messages, offered_tools(fields), arguments)
+    except UnknownEffort as error:
+        raise ApiError(400, str(error), "reasoning_effort") from error

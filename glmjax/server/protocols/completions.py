@@ -2,16 +2,25 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 from glmjax.chat import Prompter, Tokenizer
 from glmjax.engine.completion import Delta
 from glmjax.errors import located
-from glmjax.sampling.params import SamplingParams
+from glmjax.io.validation import Natural
+from glmjax.sampling.params import LogprobCount, SamplingParams
 from glmjax.server.http.wire import Json
 from glmjax.server.limits import MAX_ECHOED, MAX_TOKENS, check_count, check_sequences
-from glmjax.server.protocols.fields import CompletionFields
+from glmjax.server.protocols.fields import GenerationFields
 from glmjax.server.protocols.logprobs import TextLogprobs
 from glmjax.server.protocols.task import GenerationTask
+
+
+class CompletionFields(GenerationFields):
+    prompt: Any
+    max_tokens: Natural = 16
+    logprobs: LogprobCount | None = None
+    echo: bool = False
 
 
 def completion_task(

@@ -1,12 +1,12 @@
-"""The fields of each route's request. Any other is refused, unless its value asks for what happens anyway."""
+"""The fields that routes share. One that a route lacks is refused, unless its value asks for what happens anyway."""
 
 import json
 from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, create_model
 
-from glmjax.io.validation import Count, FieldError, Must, Natural, checked, marked_fields
-from glmjax.sampling.params import SamplingParams, TopLogprobs
+from glmjax.io.validation import FieldError, Must, checked, marked_fields
+from glmjax.sampling.params import SamplingParams
 from glmjax.server import limits
 from glmjax.server.errors import ApiError
 from glmjax.server.http.jsonsize import JsonSize, measure
@@ -44,7 +44,7 @@ class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
 
 
-class Fields(_Strict):
+class RequestFields(_Strict):
     model: str | None = None
 
     @classmethod
@@ -73,7 +73,7 @@ _SAMPLING: dict[str, Any] = {
     for name, kind in marked_fields(SamplingParams).items()
     if name not in ("max_tokens", "logprobs", "prompt_logprobs")
 }
-_Sampling: Any = create_model("_Sampling", __base__=Fields, **_SAMPLING)
+_Sampling: Any = create_model("_Sampling", __base__=RequestFields, **_SAMPLING)
 _USER = Must("a string of at most 1024 characters", lambda user: isinstance(user, str) and len(user) <= 1024)
 
 
@@ -94,37 +94,11 @@ class GenerationFields(_Sampling):
         return params
 
 
-class CompletionFields(GenerationFields):
-    prompt: Any
-    max_tokens: Natural = 16
-    logprobs: TopLogprobs | None = None
-    echo: bool = False
-
-
-class ConversationFields(Fields):
-    """What decides a chat prompt."""
-
-    messages: list[Any]
-    tools: list[Any] | None = None
-    tool_choice: Any = "auto"
-    reasoning_effort: str | None = None
-    chat_template_kwargs: Json = {}
-    add_generation_prompt: bool = True
-
-
-class ChatFields(GenerationFields, ConversationFields):
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    logprobs: bool = False
-    top_logprobs: TopLogprobs = 0
-    parallel_tool_calls: bool = True
-
-
-class TextFields(Fields):
+class TextFields(RequestFields):
     prompt: str
 
 
-class TokenFields(Fields):
+class TokenFields(RequestFields):
     tokens: list[Any]
 
 

@@ -2,7 +2,7 @@
 
 import codecs
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from glmjax.chat import Tokenizer
 from glmjax.engine.completion import Delta, TopLogprobs
@@ -10,6 +10,7 @@ from glmjax.server.errors import not_finite
 from glmjax.server.http.wire import Json
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity
+_Row = tuple[int, float | None, TopLogprobs | None]  # a token, its log-probability, and its rivals
 
 
 def chat_logprobs(delta: Delta, tokenizer: Tokenizer) -> Json:
@@ -38,19 +39,13 @@ class TextLogprobs:
         if with_prompt:
             whole = delta.completion
             scores = whole.prompt_logprobs or (), whole.prompt_top_logprobs or ()
-            self._extend(lists, whole.prompt_token_ids, *scores, in_prompt=True)
-        self._extend(lists, delta.token_ids, delta.logprobs, delta.top_logprobs or (), in_prompt=False)
+            self._extend(lists, zip(whole.prompt_token_ids, *scores, strict=True), in_prompt=True)
+        new = zip(delta.token_ids, delta.logprobs, delta.top_logprobs or (), strict=True)
+        self._extend(lists, new, in_prompt=False)
         return lists
 
-    def _extend(
-        self,
-        lists: Json,
-        token_ids: Sequence[int],
-        logprobs: Sequence[float | None],
-        tops: Sequence[TopLogprobs | None],
-        in_prompt: bool,
-    ) -> None:
-        for token_id, logprob, top in zip(token_ids, logprobs, tops, strict=True):
+    def _extend(self, lists: Json, rows: Iterable[_Row], *, in_prompt: bool) -> None:
+        for token_id, logprob, top in rows:
             data = self._bytes(token_id)
             lists["tokens"].append(_name(token_id, data))
             lists["token_logprobs"].append(None if logprob is None else _number(logprob))
