@@ -3,9 +3,13 @@
 import faulthandler
 import gc
 import logging
+import os
+import signal
 import socket
 import sys
 import threading
+import time
+from collections.abc import Callable
 
 from glmjax.engine.setup import Setup
 from glmjax.server.app import build_app
@@ -15,12 +19,13 @@ from glmjax.server.http.listener import url_of
 from glmjax.server.metrics import Metrics
 from glmjax.server.options import ServerOptions
 from glmjax.server.routes import Routes
-from glmjax.server.signals import on_stop_signal
 
 _log = logging.getLogger(__name__)
 _SECONDS_TO_FLUSH = 30  # for slow clients to read finished replies
 _SECONDS_TO_EXIT = 10  # after that, once the engine has failed
 _SECONDS_A_TURN = 0.0005  # a step gives up the GIL many times, and each time waits this long for a busy worker thread
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_SECONDS_OF_ECHO = 0.5  # a launcher such as `timeout` signals both the process and its group
 
 
 class Server:
@@ -42,7 +47,7 @@ class Server:
             engine = self._setup.start()
             engine.runner.warm_up()
             if owns_process:
-                on_stop_signal(self.drain)
+                _on_stop_signal(self.drain)
                 sys.setswitchinterval(_SECONDS_A_TURN)
                 gc.collect()
                 gc.freeze()  # a large request sets off full collections, which stop all threads
@@ -68,3 +73,31 @@ class Server:
             if not self._http.should_exit:
                 self._http_failed = True
                 self.drain()
+
+
+def _on_stop_signal(drain: Callable[[], None]) -> None:
+    """The first calls `drain` in a thread of its own, and the second ends the process. For the main thread to call.
+
+    Python's own handlers would wait for the main thread, which may be inside a long step.
+    """
+    heard, told = os.pipe()
+
+    def next_signal() -> int:
+        while (number := os.read(heard, 1)[0]) not in _STOP_SIGNALS:
+            pass
+        return number
+
+    def listen() -> None:
+        next_signal()
+        first = time.monotonic()
+        drain()
+        while True:
+            number = next_signal()
+            if time.monotonic() - first > _SECONDS_OF_ECHO:
+                os._exit(128 + number)
+
+    os.set_blocking(told, False)
+    signal.set_wakeup_fd(told)
+    for number in _STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+    threading.Thread(target=listen, name="signals", daemon=True).start()

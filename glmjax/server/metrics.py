@@ -12,7 +12,7 @@ _LABEL = "model_name"
 _SECONDS = [round(step * 10.0**power, 6) for power in range(-3, 4) for step in (1, 1.5, 2, 3, 5, 7.5)]
 
 
-class Metrics:
+class Metrics(Collector):
     def __init__(self, model_name: str) -> None:
         self.registry, self._model_name = CollectorRegistry(), model_name
         self.first_token = self._histogram("time_to_first_token", "From a request's arrival to its first token.")
@@ -24,20 +24,11 @@ class Metrics:
         self.ended = {reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort", "error")}
 
     def watch(self, engine: Engine) -> None:
-        self.registry.register(_EngineCollector(engine, self._model_name))
-
-    def _histogram(self, name: str, text: str) -> Histogram:
-        family = Histogram(f"vllm:{name}_seconds", text, [_LABEL], buckets=_SECONDS, registry=self.registry)
-        return family.labels(self._model_name)
-
-
-class _EngineCollector(Collector):
-    """Reads the engine's own counts at each scrape."""
-
-    def __init__(self, engine: Engine, model_name: str) -> None:
-        self._engine, self._model_name = engine, model_name
+        self._engine = engine
+        self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
+        """Reads the engine's own counts at each scrape."""
         scheduler, totals, drafts = self._engine.scheduler, self._engine.totals, self._engine.sizes.drafts
         gauges = [
             ("num_requests_running", "Sequences in the batch.", len(scheduler.running)),
@@ -62,3 +53,7 @@ class _EngineCollector(Collector):
                 family = kind(f"vllm:{name}", text, labels=[_LABEL])
                 family.add_metric([self._model_name], value)
                 yield family
+
+    def _histogram(self, name: str, text: str) -> Histogram:
+        family = Histogram(f"vllm:{name}_seconds", text, [_LABEL], buckets=_SECONDS, registry=self.registry)
+        return family.labels(self._model_name)

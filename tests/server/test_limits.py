@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glmjax.server.errors import ApiError
-from glmjax.server.http import jsonsize, wire
+from glmjax.server.http import wire
 from glmjax.server.protocols.chat import ChatFields
 from tests.support.servers import (
     ADD,
@@ -100,9 +100,9 @@ def size_of(value):
 @given(value=JSON, step=st.integers(1, 5))
 def test_json_is_measured_and_written_alike_wherever_it_is_cut(value, step):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jsonsize, "_BLOCK", step)
+        patch.setattr(wire, "_BLOCK", step)
         patch.setattr(wire, "_ITEMS_AT_ONCE", step)
-        assert jsonsize.measure(json.dumps(value), jsonsize.JsonSize(9999, 9999)) == size_of(value)
+        assert wire.measure(json.dumps(value), wire.JsonSize(9999, 9999)) == size_of(value)
         assert wire.event(value, is_long=True) == wire.event(value)
 
 

@@ -2,17 +2,22 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from fastapi import Response
 
 from glmjax.io.textfiles import MAX_NESTING, is_nested_too_deeply
 from glmjax.server.errors import ApiError
-from glmjax.server.http.jsonsize import JsonSize, measure
 from glmjax.server.limits import MAX_JSON_OBJECTS, MAX_JSON_VALUES
 
 Json = dict[str, Any]
 _ITEMS_AT_ONCE = 256
+_BLOCK = 2**16  # characters that are counted at once; other threads can run between two
+
+
+class JsonSize(NamedTuple):
+    values: int  # an empty array or object counts twice
+    objects: int  # strings, keys, arrays and objects
 
 
 def parse_object(body: bytearray) -> Json:
@@ -41,6 +46,21 @@ def _check_size(text: str) -> None:
         )
     if size.values > MAX_JSON_VALUES:
         raise ApiError(400, f"the request body has too many JSON values; the limit is {MAX_JSON_VALUES}")
+
+
+def measure(text: str, limit: JsonSize) -> JsonSize:
+    """Counts without parsing, which keeps other threads waiting. Stops soon after a count has passed its `limit`."""
+    values, containers, quotes, escape = 1, 0, 0, ""
+    for start in range(0, len(text), _BLOCK):
+        block = (escape + text[start : start + _BLOCK]).replace("\\\\", "").replace('\\"', "")
+        escape = "\\" if block.endswith("\\") else ""
+        parts = block.split('"')
+        outside = "".join(parts[quotes % 2 :: 2])
+        opened = outside.count("[") + outside.count("{")
+        values, containers, quotes = values + opened + outside.count(","), containers + opened, quotes + len(parts) - 1
+        if values > limit.values or containers + quotes // 2 > limit.objects:
+            break
+    return JsonSize(values, containers + quotes // 2)
 
 
 def json_response(content: Json, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

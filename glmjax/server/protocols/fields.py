@@ -9,8 +9,7 @@ from glmjax.io.validation import FieldError, Must, checked, marked_fields
 from glmjax.sampling.params import SamplingParams
 from glmjax.server import limits
 from glmjax.server.errors import ApiError
-from glmjax.server.http.jsonsize import JsonSize, measure
-from glmjax.server.http.wire import Json
+from glmjax.server.http.wire import Json, JsonSize, measure
 from glmjax.server.limits import MAX_STOP_CHARACTERS, check_count
 
 NEUTRAL_VALUES: dict[str, list[Any]] = {
