@@ -56,14 +56,13 @@ class ReplyParser:
         for index, group in groupby(self._calls, lambda call: call.index):
             pieces = list(group)
             part.calls.append(CallPart(index, pieces[0].name, "".join(piece.arguments for piece in pieces)))
-        self._reasoning, self._content, self._calls = [], [], []
+        for pending in (self._reasoning, self._content, self._calls):
+            pending.clear()
         return part
 
     def _on_piece(self, piece: str) -> None:
         if self._preview:
-            shown = self._preview.feed(piece)
-            self._calls += shown.calls
-            self._content.append(shown.blanks)
+            self._preview.feed(piece)
         elif self._held:
             self._hold(piece)
         elif self._head:
@@ -113,7 +112,7 @@ class ReplyParser:
         elif self._thinking.is_open or self._in_quoted_value or Code("".join(self._answer) + head[0]).open_marks:
             self._held, self._held_tags = [head], Counter()
         else:
-            self._preview = CallPreview(self._tools)
+            self._preview = CallPreview(self._tools, self._calls, self._content)
             for piece in TagSplitter().split(head, last=True):
                 self._preview.feed(piece)
 

@@ -95,9 +95,6 @@ class Tokenizer:
     def is_shown(self, token_id: int) -> bool:
         return 0 <= token_id < self.size and int(token_id) not in self._hidden
 
-    def stream(self) -> "TextStream":
-        return TextStream(self)
-
 
 class TextStream:
     """Decodes one sequence as it grows. What `push` and `finish` return adds up to `Tokenizer.decode` of it all."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from glmjax.chat import Tokenizer
+from glmjax.chat import TextStream, Tokenizer
 from glmjax.chat.reasoning import Reasoning
 from glmjax.sampling.params import ReplyParams, SamplingParams
 
@@ -56,7 +56,7 @@ class CompletionWriter:
         self._max_tokens = max_tokens
         self._stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)}
         self._stop_strings = params.stop or ()
-        self._stream = tokenizer.stream() if tokenizer else None
+        self._stream = TextStream(tokenizer) if tokenizer else None
         self._reasoning = None
         if isinstance(params, ReplyParams) and params.stop:
             self._reasoning = Reasoning(params.begins_in_reasoning)

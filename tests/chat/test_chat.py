@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 from glmjax.chat import ChatTemplate, Prompter, Tokenizer
 from glmjax.chat.control import ControlTokens
+from glmjax.chat.tokenizer import TextStream
 from glmjax.errors import InputError
 from tests.support.checkpoints import write_json
 
@@ -71,7 +72,7 @@ def template(folder):
 
 
 def streamed(tokenizer, token_ids):
-    stream = tokenizer.stream()
+    stream = TextStream(tokenizer)
     return [*map(stream.push, token_ids), stream.finish()]
 
 

@@ -69,10 +69,10 @@ class Parameters:
 
     def _allowed_beside(self, key: str, written: Written | None) -> Allowed:
         declared = self._combine(self._root, partial(self._for_key, key), written, {})
-        return declared or self._combine(self._root, partial(self._for_keyword, "unevaluatedProperties"), written, {})
+        return declared or self._combine(self._root, self._for_other_keys, written, {})
 
-    def _for_keyword(self, keyword: str, part: Schema) -> Allowed:
-        return self._for_value(part.get(keyword))
+    def _for_other_keys(self, part: Schema) -> Allowed:
+        return self._for_value(part.get("unevaluatedProperties"))
 
     def _for_key(self, key: str, part: Schema) -> Allowed:
         properties, patterns = _mapping(part.get("properties")), _mapping(part.get("patternProperties"))
