@@ -11,7 +11,7 @@ import typer
 
 from glmjax.cli import bench, bench_serve, convert, doctor, evaluate, generate, plan, serve, tune
 from glmjax.errors import InputError
-from glmjax.io.terminal import PrintableFormatter, PrintableStream, printable
+from glmjax.io.terminal import PrintableStream, printable
 
 app = typer.Typer(
     help="Run, serve and evaluate GLM-5.x in JAX.",
@@ -36,8 +36,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # results are UTF-8 whatever the locale, as in files
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     notices = logging.getLogger("glmjax")
-    handler = logging.StreamHandler()
-    handler.setFormatter(PrintableFormatter("glmjax: %(message)s"))
+    handler = logging.StreamHandler(PrintableStream(sys.stderr))
+    handler.setFormatter(logging.Formatter("glmjax: %(message)s"))
     notices.handlers, notices.propagate = [handler], False
     notices.setLevel(logging.INFO)
     try:

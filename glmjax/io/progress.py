@@ -4,16 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator
 
+from rich import progress
 from rich.console import Console
-from rich.progress import (
-    BarColumn,
-    DownloadColumn,
-    MofNCompleteColumn,
-    Progress,
-    ProgressColumn,
-    TimeRemainingColumn,
-    TransferSpeedColumn,
-)
 
 _SECONDS_BETWEEN_LINES = 10
 
@@ -21,19 +13,19 @@ Advance = Callable[[int], None]
 
 
 def byte_progress(description: str, total: int) -> contextlib.AbstractContextManager[Advance]:
-    return _progress(description, total, DownloadColumn(), TransferSpeedColumn())
+    return _progress(description, total, progress.DownloadColumn(), progress.TransferSpeedColumn())
 
 
 def item_progress(description: str, total: int) -> contextlib.AbstractContextManager[Advance]:
-    return _progress(description, total, MofNCompleteColumn())
+    return _progress(description, total, progress.MofNCompleteColumn())
 
 
 @contextlib.contextmanager
-def _progress(description: str, total: int, *amounts: ProgressColumn) -> Iterator[Advance]:
+def _progress(description: str, total: int, *amounts: progress.ProgressColumn) -> Iterator[Advance]:
     console = Console(stderr=True, markup=False, highlight=False)
-    columns: tuple[str | ProgressColumn, ...] = (description, BarColumn(), *amounts, TimeRemainingColumn())
-    with Progress(
-        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    columns = progress.BarColumn(), *amounts, progress.TimeRemainingColumn()
+    with progress.Progress(
+        description, *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
     ) as bar:
         task, last_line = bar.add_task(description, total=total), time.monotonic()
 

@@ -1,6 +1,5 @@
 """Keeps text that came from a model or a file from acting on the terminal that shows it."""
 
-import logging
 import re
 import sys
 from typing import Any, TextIO
@@ -14,7 +13,7 @@ def printable(text: str) -> str:
 
 
 class PrintableStream:
-    """Takes the place of standard output."""
+    """Takes the place of standard output, or of the log's stream."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream = stream
@@ -31,8 +30,3 @@ def for_replies() -> Any:
     """Standard output, where a file or a pipe gets the model's text exactly."""
     out: Any = sys.stdout
     return out.stream if isinstance(out, PrintableStream) and not out.isatty() else out
-
-
-class PrintableFormatter(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return printable(super().format(record))
