@@ -3,6 +3,8 @@
 import secrets
 from typing import Any
 
+from pydantic import Field
+
 from glmjax.chat import Prompter, Tokenizer
 from glmjax.chat.messages import normalize_tools
 from glmjax.chat.parser import ReplyParser
@@ -26,7 +28,7 @@ class ConversationFields(RequestFields):
     tools: list[Any] | None = None
     tool_choice: Any = "auto"
     reasoning_effort: str | None = None
-    chat_template_kwargs: Json = {}
+    chat_template_kwargs: Json = Field(default_factory=dict)
     add_generation_prompt: bool = True
 
 
