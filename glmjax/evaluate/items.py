@@ -38,8 +38,7 @@ class Responder(Protocol):
 
     settings: dict[str, Any]  # those that can change a reply
     max_model_len: int | None
-
-    def tokenize(self, text: str) -> list[int]: ...
+    tokenize: Callable[[str], list[int]]
 
     def prepare(self, items: dict[int, Item]) -> dict[int, str]:
         """Takes the items to run, by index. Returns the error of each that is known not to run."""

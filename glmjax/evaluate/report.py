@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from glmjax.errors import InputError
-from glmjax.evaluate.grading.stored import regraded
-from glmjax.evaluate.scores import mcnemar, paired_t, summarize
+from glmjax.evaluate.scores import mcnemar, paired_t, regraded, summarize
 from glmjax.offline.runs import RunSpec, Sample, read_run
 
 _SIGNIFICANCE = 0.05
@@ -51,7 +50,7 @@ def _finished_run(folder: Path) -> tuple[RunSpec, list[Sample], str | None]:
     spec, samples = read_run(folder)
     if len(samples) < max(spec.examples, 1):
         raise InputError(f"{folder} has {len(samples)} of its {spec.examples} items: resume it first")
-    return spec, *regraded(samples[index] for index in range(spec.examples))
+    return spec, *regraded([samples[index] for index in range(spec.examples)])
 
 
 def _flips(pairs: Pairs) -> Iterator[str]:

@@ -6,9 +6,8 @@ from typing import Any
 
 from glmjax.errors import InputError
 from glmjax.evaluate.grading.answers import GRADER
-from glmjax.evaluate.grading.stored import graded, regraded
 from glmjax.evaluate.items import Item, Reply, Responder
-from glmjax.evaluate.scores import summarize
+from glmjax.evaluate.scores import graded, regraded, summarize
 from glmjax.evaluate.tasks.catalog import Task
 from glmjax.io.progress import item_progress
 from glmjax.offline.runs import Run, RunSpec, Sample, item_digest, report_nothing_to_do

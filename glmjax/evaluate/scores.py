@@ -1,15 +1,31 @@
-"""A run's figures, and the paired tests that compare two runs."""
+"""A run's grades and figures, and the paired tests that compare two runs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 from scipy import stats
 
+from glmjax.evaluate.grading.answers import GRADER, grade
 from glmjax.offline.runs import Sample
 
 _CONFIDENCE = 0.95
+
+
+def graded(sample: Sample) -> Sample:
+    answer, correct = (None, False) if sample["error"] else grade(sample["content"], sample["expected"])
+    return sample | {"correct": correct, "answer": answer, "grader": GRADER}
+
+
+def regraded(samples: Collection[Sample]) -> tuple[list[Sample], str | None]:
+    """All by the present grader, so that no figure mixes two; and a notice, if another had graded any."""
+    current = [graded(each) if "correct" in each and each.get("grader") != GRADER else each for each in samples]
+    changed = [new["correct"] != old["correct"] for old, new in zip(samples, current, strict=True) if new is not old]
+    if not changed:
+        return current, None
+    counts = f"{sum(changed)} of {len(changed)} verdicts changed"
+    return current, f"stored replies were graded again, by {GRADER}: {counts}"
 
 
 def summarize(task: str, samples: Sequence[Sample]) -> dict[str, Any]:

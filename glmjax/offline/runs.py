@@ -174,8 +174,8 @@ class StoredRun(Run):
 
 
 @contextlib.contextmanager
-def open_run(folder: Path | None, hosts: Hosts) -> Iterator[Run]:
-    if folder is None or hosts.node_rank:
+def open_run(folder: Path, hosts: Hosts) -> Iterator[Run]:
+    if hosts.node_rank:
         yield Run(hosts)
         return
     with locked(folder):

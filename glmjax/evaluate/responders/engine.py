@@ -1,5 +1,7 @@
 """Replies from an engine in this process."""
 
+from collections.abc import Callable
+
 from glmjax.chat.reasoning import split_reasoning
 from glmjax.engine.batching import Request, checked_request, run_requests
 from glmjax.engine.completion import Completion
@@ -15,14 +17,11 @@ _SCORE_ONLY = SamplingParams(max_tokens=0, prompt_logprobs=0)
 class EngineResponder:
     def __init__(self, options: EngineOptions, params: SamplingParams, reasoning_effort: str | None) -> None:
         self._setup, self._params, self._effort = Setup(options), params, reasoning_effort
-        self._tokenizer = self._setup.prompter.require_tokenizer()
+        self.tokenize: Callable[[str], list[int]] = self._setup.prompter.require_tokenizer().encode
         self._setup.prompter.check_effort(reasoning_effort)
         self._requests: dict[int, Request] = {}
         self.max_model_len: int | None = self._setup.sizes.max_model_len
         self.settings = self._setup.reply_settings
-
-    def tokenize(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text)
 
     def prepare(self, items: dict[int, Item]) -> dict[int, str]:
         errors = {}

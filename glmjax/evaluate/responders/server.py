@@ -1,6 +1,7 @@
 """Replies from an OpenAI-compatible server."""
 
 import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from glmjax.chat.reasoning import split_reasoning
@@ -22,10 +23,8 @@ class ServerResponder:
         self._extras = {} if reasoning_effort is None else {"reasoning_effort": reasoning_effort}
         self._items: dict[int, Item] = {}
         self.max_model_len = server.max_model_len
+        self.tokenize: Callable[[str], list[int]] = server.tokenize
         self.settings: dict[str, Any] = {"base_url": server.url, "model": server.model}
-
-    def tokenize(self, text: str) -> list[int]:
-        return self._server.tokenize(text)
 
     def prepare(self, items: dict[int, Item]) -> dict[int, str]:
         self._items = items
