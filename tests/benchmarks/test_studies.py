@@ -13,7 +13,7 @@ from glmjax.tools.bench.step import StepTiming
 from glmjax.tools.bench.step_report import step_report
 from glmjax.tools.bench.timing import Profile
 from glmjax.tools.doctor.builds import build_all
-from glmjax.tools.doctor.programs import declare_for, step_launches
+from glmjax.tools.doctor.target import declare_for, step_launches
 
 STEPS = [StepShape(8192, 1, None), *(StepShape(batch, batch, 1) for batch in studies.BATCHES)]
 

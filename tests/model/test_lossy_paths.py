@@ -8,7 +8,7 @@ import glmjax
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.sizing import StepShape
 from glmjax.model.parts.batch import Batch
-from glmjax.tools.doctor.programs import declare_for, step_launches
+from glmjax.tools.doctor.target import declare_for, step_launches
 from tests.support.checkpoints import DATA
 
 TP = "format_version: 1\nmesh: {dp: 2, tp: 2}\naxes: {sequences: dp, heads: tp, mlp: tp, expert_mlp: tp}\n"

@@ -11,7 +11,7 @@ from glmjax.engine.sizing import StepShape, bytes_per_page, choose_sizes, scratc
 from glmjax.errors import InputError
 from glmjax.tools.doctor.builds import TARGETS, build_all
 from glmjax.tools.doctor.comparison import Comparison
-from glmjax.tools.doctor.programs import declare_for, step_launches, traced_step
+from glmjax.tools.doctor.target import declare_for, step_launches, traced_step
 from pallas_kernels.architecture import FP8_OCP
 from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.formats.stacks import MatrixRef

@@ -44,7 +44,7 @@ class _Compared(NamedTuple):
 
 
 class _Twin(NamedTuple):
-    of_kernel: Any
+    of_kernel: Any  # held, so that no other object gets its id
     of_reference: Any
     operations: tuple[str, ...]  # that led to it
     limit: float  # by the narrowest rounding among them

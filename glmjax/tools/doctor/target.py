@@ -1,24 +1,36 @@
 """`glmjax doctor --target`: builds every launch for a GPU that need not be here, and prints what each binary holds."""
 
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+
+from glmjax.engine.device.step import SequenceInputs, empty_state, step
 from glmjax.engine.options import EngineOptions
+from glmjax.engine.sizing import AMPLE_BYTES, Sizes, StepShape, choose_sizes
 from glmjax.errors import InputError
+from glmjax.loading import checkpoints
 from glmjax.machine import plugins
-from glmjax.tools.doctor import builds, programs
+from glmjax.model.decoder import Decoder
+from glmjax.tools.doctor import builds
+from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.launcher.compiler import quietly
+from pallas_kernels.launcher.spec import Launch
 
 
 def check_builds(options: EngineOptions, target: str) -> bool:
     if target not in builds.TARGETS:
         raise InputError(f"--target cannot be {target!r}; the choices are {', '.join(builds.TARGETS)}")
     plugins.start_on_cpu()
-    model, sizes = programs.declare_for(options, target)
+    model, sizes = declare_for(options, target)
     if model.runtime.backend.kernels != "triton":
         raise InputError("--target builds the triton kernels, which these options do not use")
     shapes = sizes.step_shapes()
     subject = f"{options.shape or options.model}, {len(model.config.layers)} layers"
     print(f"{subject}: {len(shapes)} step shapes for {target}", flush=True)
     with quietly():
-        built = builds.build_all(programs.step_launches(model, sizes, shapes))
+        built = builds.build_all(step_launches(model, sizes, shapes))
 
     print(f"{'kernel':22}{'tokens':>11}{'registers':>11}{'spills':>8}{'LDS, KiB':>10}  matrix instructions")
     for build in built:
@@ -35,3 +47,22 @@ def check_builds(options: EngineOptions, target: str) -> bool:
     else:
         print(f"All {len(built)} builds pass. They were built for {target}, not run.")
     return not failed
+
+
+def declare_for(options: EngineOptions, architecture: str) -> tuple[Decoder, Sizes]:
+    """One rank, which launches what every rank does, with shapes in place of weights."""
+    declared = checkpoints.declare_one_rank(options, architecture, mtp=options.drafts > 0)
+    sizes = choose_sizes(declared, options, AMPLE_BYTES)
+    return declared.with_shapes(), sizes
+
+
+def traced_step(model: Decoder, sizes: Sizes, shape: StepShape) -> Any:
+    """The engine's program, from shapes alone."""
+    state = jax.eval_shape(lambda: empty_state(model, sizes))
+    inputs = np.zeros(shape.tokens, np.int32), np.zeros((len(SequenceInputs._fields), shape.sequences), np.int32)
+    return jax.jit(step, static_argnums=5, donate_argnums=(1, 2)).trace(model, *state, *inputs, shape.per_sequence)
+
+
+def step_launches(model: Decoder, sizes: Sizes, shapes: list[StepShape]) -> Iterator[tuple[StepShape, Launch]]:
+    for shape in shapes:
+        yield from ((shape, launch) for launch in launches_in(traced_step(model, sizes, shape).jaxpr.jaxpr))

@@ -1,6 +1,7 @@
 """`glmjax plan`: loading's checks and the engine's sizing, for cards that need not be here."""
 
 import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from glmjax.engine.options import EngineOptions
@@ -75,6 +76,29 @@ def make_plan(options: EngineOptions, gpu: str) -> Plan:
     )
 
 
+def report(subject: str, plan: Plan) -> Iterator[str]:
+    yield from _listed("Missing tensors", plan.missing_tensors)
+    yield from _listed("Tensors with no place in the model, which are not read", plan.unused_tensors)
+    yield "Memory on each GPU"
+    yield f"  usable   {plan.usable_bytes_per_device / 1e9:9.2f} GB"
+    yield f"  weights  {plan.weight_bytes_per_device / 1e9:9.2f} GB"
+    yield f"  scratch  {plan.scratch_bytes_per_device / 1e9:9.2f} GB"
+    yield f"  cache    {plan.cache_bytes_per_device / 1e9:9.2f} GB\n"
+    if plan.cache_tokens:
+        yield f"The cache holds {plan.cache_tokens:,} tokens in all, and a sequence up to {plan.max_model_len:,}.\n"
+    if plan.skipped_tensor_count:
+        yield f"{plan.skipped_tensor_count:,} tensors are skipped on purpose (a vision tower, or an idle MTP layer).\n"
+    if plan.roofline_estimate:
+        yield "Roofline estimate, not a measurement: datasheet peaks, without collectives, launch times or drafts"
+        for row in plan.roofline_estimate:
+            work = f"{row.step}, {row.sequences} x {row.context:,} tokens"
+            yield f"  {work:28}{row.milliseconds:9g} ms at best, bound by {row.bound}"
+        yield ""
+    yield from _listed("Problems", plan.problems)
+    verdict = "fits and would load" if plan.loads else "fits, but would not load" if plan.fits else "does not fit"
+    yield f"On {plan.devices} x {plan.gpu.upper()}, {subject} {verdict}."
+
+
 def _size_cache(model: Decoder, options: EngineOptions, weights: int, usable: int) -> tuple[Sizes | None, list[str]]:
     """If memory is short: why, with the cache that there would be room for, if any."""
     if weights > usable:
@@ -89,3 +113,8 @@ def _size_cache(model: Decoder, options: EngineOptions, weights: int, usable: in
             modest = replace(options, max_model_len=None, num_gpu_blocks_override=None)
             return choose_sizes(model, modest, usable - weights), [str(shortage)]
         return None, [str(shortage)]
+
+
+def _listed(title: str, items: Sequence[str]) -> Iterator[str]:
+    if items:
+        yield from (f"{title} ({len(items):,})", *(f"  {item}" for item in items), "")

@@ -1,7 +1,6 @@
 """Tunes each kind of block at each of the engine's step shapes, then finds where the optional paths pay."""
 
 import itertools
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +22,6 @@ from glmjax.tools.tune.search import NOISE, climb, measure, with_rules
 from glmjax.tools.tune.trial import Trial
 from pallas_kernels.tiles import Rule, TileTable
 
-_log = logging.getLogger(__name__)
 _ALWAYS, _NEVER = range(1, 2**30), range(0)
 
 

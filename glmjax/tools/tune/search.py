@@ -1,6 +1,7 @@
 """Hill climbing from the tiles in force: try each size's neighbours, keep what is faster, and go on from there."""
 
 import logging
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,6 +20,7 @@ from pallas_kernels.tiles import Rule, TileTable
 _log = logging.getLogger(__name__)
 NOISE = 0.01  # a smaller gain in a block's time is not believed
 _LEFT_OUT = "left out %s, with which %s: run `glmjax doctor` after tuning"
+_TIME = operator.itemgetter(0)  # of a pair with what was timed
 _RANGES = {
     "num_warps": (1, 16),
     "num_stages": (1, 12),
@@ -82,13 +84,13 @@ def climb(trial: Trial, runtime: Runtime, rules: list[Rule], rounds: int) -> Cli
         moves = [(place, rule) for place in moving for rule in _neighbours(rules[place])]
         best, *times = times_of([rules, *(_changed(rules, dict([move])) for move in moves)])
         before = best if before == np.inf else before
-        gains = sorted((each for each in zip(times, moves, strict=True) if each[0] < (1 - NOISE) * best), key=_time)
+        gains = sorted((each for each in zip(times, moves, strict=True) if each[0] < (1 - NOISE) * best), key=_TIME)
         if not gains:
             break
         # Each operation's best move, all at once; unless they get in each other's way.
         winners = dict(move for _, move in reversed(gains))
         choices = [_changed(rules, dict([gains[0][1]])), _changed(rules, winners)]
-        best, rules = min(zip(times_of(choices), choices, strict=True), key=_time)
+        best, rules = min(zip(times_of(choices), choices, strict=True), key=_TIME)
         moving = list(winners)
     return Climb(rules, before, best)
 
@@ -107,7 +109,3 @@ def _neighbours(rule: Rule) -> Iterator[Rule]:
 
 def _changed(rules: list[Rule], moves: dict[int, Rule]) -> list[Rule]:
     return [moves.get(place, rule) for place, rule in enumerate(rules)]
-
-
-def _time(pair: tuple[float, object]) -> float:
-    return pair[0]
