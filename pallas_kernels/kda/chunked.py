@@ -26,7 +26,7 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.arrays.history import RingRef, Spans, load_span
 from pallas_kernels.arrays.paging import Rows
 from pallas_kernels.backend import Backend
-from pallas_kernels.kda.inputs import KDAInputs, KDAWeights, convolved, log_decays, unit_rows
+from pallas_kernels.kda.inputs import Channels, KDAInputs, KDAWeights, convolved, log_decays, unit_rows
 from pallas_kernels.kda.state import KDAState, StateRef, head_state, state_ref
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.linear.matmul import tile_width
@@ -87,7 +87,7 @@ def _partition(backend: Backend, tokens: int, spans: Spans, state: KDAState) -> 
 
 def run(
     backend: Backend, inputs: KDAInputs, weights: KDAWeights, spans: Spans, parts: Partition, state: KDAState
-) -> tuple[Float[Array, "tokens heads*width"], KDAState]:
+) -> tuple[Channels, KDAState]:
     """Leaves the rows of short spans unwritten, and the history as it was."""
     assert weights.FLOOR >= LOWEST_FLOOR
     (tokens, heads), width = inputs.beta.shape, state.matrices.shape[4]

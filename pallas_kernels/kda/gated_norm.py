@@ -4,25 +4,18 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats.activations import Activations, ActivationsRef, Forms, store_row
 from pallas_kernels.formats.stacks import WHOLE, Vector, load_vector
+from pallas_kernels.kda.inputs import Channels
 from pallas_kernels.launcher import launch
 from pallas_kernels.operation import operation
 from pallas_kernels.residual.norm import normalize
 
 
 @operation
-def gated_norm(
-    backend: Backend,
-    x: Float[Array, "tokens heads*width"],
-    gate: Float[Array, "tokens heads*width"],
-    weight: Vector,
-    eps: float,
-    forms: Forms,
-) -> Activations:
+def gated_norm(backend: Backend, x: Channels, gate: Channels, weight: Vector, eps: float, forms: Forms) -> Activations:
     """All heads share `weight`, whose size is a head's."""
     tokens, width = len(x), weight.stack.shape[1]
     normed = normalize(x.reshape(tokens, -1, width), weight, eps).reshape(x.shape)
@@ -30,14 +23,7 @@ def gated_norm(
 
 
 @gated_norm.register("triton")
-def _triton(
-    backend: Backend,
-    x: Float[Array, "tokens heads*width"],
-    gate: Float[Array, "tokens heads*width"],
-    weight: Vector,
-    eps: float,
-    forms: Forms,
-) -> Activations:
+def _triton(backend: Backend, x: Channels, gate: Channels, weight: Vector, eps: float, forms: Forms) -> Activations:
     tokens, width = len(x), weight.stack.shape[1]
     out = launch(backend, gated_norm_kernel, (tokens,), backend.tiles("gated_norm", tokens=tokens, width=x.shape[1]))(
         x=x,

@@ -10,15 +10,16 @@ from pallas_kernels.arrays.history import RingRef, load_looking_back, ring_part
 from pallas_kernels.formats.stacks import Vector, load_vector
 
 NORM_EPS = tl.constexpr(1e-6)  # added to the sum of squares
+Channels = Float[Array, "tokens heads*width"]
 
 
 class KDAInputs(NamedTuple):
     """As the projections leave them."""
 
-    query: Float[Array, "tokens heads*width"]
-    key: Float[Array, "tokens heads*width"]
-    value: Float[Array, "tokens heads*width"]  # in a kernel, `values` would be the tuple's own attribute
-    forget: Float[Array, "tokens heads*width"]
+    query: Channels
+    key: Channels
+    value: Channels  # in a kernel, `values` would be the tuple's own attribute
+    forget: Channels
     beta: Float[Array, "tokens heads"]
 
 

@@ -7,14 +7,14 @@ from dataclasses import replace
 
 import triton
 import triton.language as tl
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Int32
 
 from pallas_kernels.arrays.history import RingRef, Spans, load_span, remember, ring_part
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats.stacks import Layer
 from pallas_kernels.kda import chunked
 from pallas_kernels.kda.chunked import KDAMetadata
-from pallas_kernels.kda.inputs import KDAInputs, KDAWeights, convolved, log_decays, unit_rows
+from pallas_kernels.kda.inputs import Channels, KDAInputs, KDAWeights, convolved, log_decays, unit_rows
 from pallas_kernels.kda.reference import kda, keep_tokens
 from pallas_kernels.kda.state import KDAState, StateRef, head_state, state_ref
 from pallas_kernels.launcher import InPlace, Output, launch
@@ -23,7 +23,7 @@ from pallas_kernels.launcher import InPlace, Output, launch
 @kda.register("triton")
 def _triton_kda(
     backend: Backend, step: KDAMetadata, inputs: KDAInputs, weights: KDAWeights, state: KDAState
-) -> tuple[Float[Array, "tokens heads*width"], KDAState]:
+) -> tuple[Channels, KDAState]:
     (_, spans, parts), layer, outputs = step, state.layer, None
     if parts is not None:
         outputs, state = chunked.run(backend, inputs, weights, spans, parts, state)

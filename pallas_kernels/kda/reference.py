@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int32
 from pallas_kernels.arrays.history import Spans
 from pallas_kernels.backend import Backend
 from pallas_kernels.kda.chunked import KDAMetadata
-from pallas_kernels.kda.inputs import NORM_EPS, KDAInputs, KDAWeights
+from pallas_kernels.kda.inputs import NORM_EPS, Channels, KDAInputs, KDAWeights
 from pallas_kernels.kda.state import KDAState
 from pallas_kernels.operation import operation
 
@@ -19,7 +19,7 @@ _Matrices = Float[Array, "sequences heads value key"]
 @operation
 def kda(
     backend: Backend, step: KDAMetadata, inputs: KDAInputs, weights: KDAWeights, state: KDAState
-) -> tuple[Float[Array, "tokens heads*width"], KDAState]:
+) -> tuple[Channels, KDAState]:
     """The rows of padding are garbage. If the state has a log, `keep_tokens` must follow the step."""
     (tokens, heads), (rows, spans, _), layer = inputs.beta.shape, step, state.layer
     raw = jnp.stack(inputs[:3], axis=1)

@@ -29,7 +29,8 @@ def _serialize(spec: Launch) -> bytes:
         code, compute_capability, image = hashlib.sha256(binary.asm["hsaco"]).hexdigest(), 0, _module_image(binary)
     else:
         code, compute_capability, image = binary.asm["ptx"], metadata.target.arch, b""
-    scratch = (metadata.global_scratch_size, metadata.global_scratch_align) if _needs_scratch(metadata) else ()
+    scratch_bytes = getattr(metadata, "global_scratch_size", 0)
+    scratch = (scratch_bytes, metadata.global_scratch_align) if scratch_bytes else ()
     kernel = gpu_triton.TritonKernel(
         metadata.name, metadata.num_warps, 1, metadata.shared, code, "", compute_capability, *scratch
     )
@@ -42,10 +43,6 @@ def _serialize(spec: Launch) -> bytes:
         if isinstance(parameter, Buffer | Scalar)
     ]
     return zlib.compress(gpu_triton.TritonKernelCall(kernel, *spec.grid, parameters).to_proto(spec.name, b"") + image)
-
-
-def _needs_scratch(metadata: object) -> bool:
-    return bool(getattr(metadata, "global_scratch_size", 0))
 
 
 def _module_image(binary: CompiledKernel) -> bytes:
