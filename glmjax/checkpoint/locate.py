@@ -1,4 +1,4 @@
-"""From what the user calls a model to the folder that holds it."""
+"""From what the user calls a model to the folder that holds it, or to its tensors on Hugging Face."""
 
 import contextlib
 import os
@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from glmjax.checkpoint.files import TensorFiles
+from glmjax.checkpoint.tensors import TensorEntry, Tensors
 from glmjax.errors import InputError, first_line
 
 DEMOS = ("demo", "demo-flash")
@@ -54,15 +56,34 @@ def download_weights(name: str, commit: str) -> Path:
     return _download(name, SMALL_FILES + _WEIGHT_FILES, revision=commit)
 
 
+class HubTensors(Tensors):
+    """Known by their headers until the weights are needed."""
+
+    def __init__(self, name: str, snapshot: Path) -> None:
+        """`snapshot` holds the small files. It is named after its commit, to which headers and weights are pinned."""
+        from huggingface_hub import get_safetensors_metadata
+
+        super().__init__(snapshot)
+        self._name = name
+        with _hub_errors(name):
+            headers = get_safetensors_metadata(name, revision=snapshot.name).files_metadata
+        for file, header in sorted(headers.items()):
+            path = Path(name, file)
+            self.entries |= {key: TensorEntry(t.dtype, tuple(t.shape), path) for key, t in header.tensors.items()}
+
+    def fetched(self) -> Tensors:
+        return TensorFiles(download_weights(self._name, self.folder.name))
+
+
 def _download(name: str, patterns: list[str], **options: Any) -> Path:
     from huggingface_hub import snapshot_download  # slow to import, and local models do without it
 
-    with hub_errors(name):
+    with _hub_errors(name):
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"], **options))
 
 
 @contextlib.contextmanager
-def hub_errors(name: str) -> Iterator[None]:
+def _hub_errors(name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:

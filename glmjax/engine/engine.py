@@ -15,10 +15,9 @@ from glmjax.chat import Tokenizer
 from glmjax.engine.completion import Completion, CompletionWriter, Delta, TopLogprobs
 from glmjax.engine.device.runner import Offsets, Queued, Runner
 from glmjax.engine.device.step import Sampled, Scores
-from glmjax.engine.scheduling.pages import PagePool
+from glmjax.engine.scheduling.pages import PagePool, Snapshots
 from glmjax.engine.scheduling.ranks import Ranks
 from glmjax.engine.scheduling.scheduler import Scheduler, Sequence, Work
-from glmjax.engine.scheduling.snapshots import Snapshots
 from glmjax.engine.sizing import Sizes
 from glmjax.errors import InputError
 from glmjax.model.decoder import Decoder

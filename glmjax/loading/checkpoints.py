@@ -21,8 +21,7 @@ from glmjax.checkpoint.config import read_config, read_generation_defaults
 from glmjax.checkpoint.converted import ConvertedTensors, is_converted
 from glmjax.checkpoint.files import TensorFiles, has_every_file
 from glmjax.checkpoint.formats import published_format
-from glmjax.checkpoint.hub import HubTensors
-from glmjax.checkpoint.locate import DEMOS, is_hub_name, locate
+from glmjax.checkpoint.locate import DEMOS, HubTensors, is_hub_name, locate
 from glmjax.checkpoint.reader import read_stack
 from glmjax.checkpoint.tensors import Tensors
 from glmjax.errors import InputError

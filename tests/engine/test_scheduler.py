@@ -5,10 +5,9 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glmjax.engine.scheduling.pages import PagePool
+from glmjax.engine.scheduling.pages import PagePool, Snapshots
 from glmjax.engine.scheduling.ranks import Ranks
 from glmjax.engine.scheduling.scheduler import Scheduler, Sequence, overshoot
-from glmjax.engine.scheduling.snapshots import Snapshots
 
 PAGE = 8
 

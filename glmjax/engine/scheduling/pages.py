@@ -1,4 +1,4 @@
-"""The page pool, which is also the prefix cache: a free page keeps its contents until it is handed out again."""
+"""The page pool and the state snapshots, which are also the prefix cache: each is kept until its room is needed."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
@@ -56,3 +56,25 @@ class PagePool:
     def _forget(self, page: int) -> None:
         if page in self._digest_of:
             del self._page_of[self._digest_of.pop(page)]
+
+
+class Snapshots:
+    """Saved recurrent states, without which pages cannot resume a sequence. Each is under its last page's digest."""
+
+    def __init__(self, state_indices: Iterable[int]) -> None:
+        self._free = list(state_indices)
+        self._index_of: OrderedDict[bytes, int] = OrderedDict()  # the least recently used first
+
+    def longest(self, digests: Sequence[bytes]) -> int:
+        """The most of these pages that end in a snapshot."""
+        return next((count for count in range(len(digests), 0, -1) if digests[count - 1] in self._index_of), 0)
+
+    def use(self, digest: bytes) -> int:
+        """The state index of this snapshot, or the one to save it in."""
+        if digest not in self._index_of:
+            self._index_of[digest] = self._free.pop() if self._free else self._index_of.popitem(last=False)[1]
+        self._index_of.move_to_end(digest)
+        return self._index_of[digest]
+
+    def forget(self, digests: Iterable[bytes]) -> None:
+        self._free += [self._index_of.pop(digest) for digest in digests if digest in self._index_of]

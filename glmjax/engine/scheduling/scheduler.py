@@ -9,8 +9,7 @@ from array import array
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from glmjax.engine.scheduling.pages import PagePool
-from glmjax.engine.scheduling.snapshots import Snapshots
+from glmjax.engine.scheduling.pages import PagePool, Snapshots
 from glmjax.engine.scheduling.waiting import Waiting
 
 
