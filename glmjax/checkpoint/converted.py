@@ -56,7 +56,7 @@ def open_array(path: Path, **options: Any) -> Any:
     return tensorstore.open(spec, **options).result()
 
 
-def cause_of(error: Exception) -> str:
+def without_internals(error: Exception) -> str:
     """TensorStore ends its messages with its own source lines and specs."""
     return str(error).partition(" [source locations")[0].partition(" [tensorstore_spec")[0]
 
@@ -97,7 +97,7 @@ class ConvertedTensors(Tensors):
                 stored = self._array(key)[(*outer, slice(start + offset, stop + offset), *index)]
                 tensorstore.array(part, copy=False, write=True).write(stored).result()
             except (ValueError, IndexError) as error:
-                raise InputError(f"{entry.path} cannot be read: {cause_of(error)}") from error
+                raise InputError(f"{entry.path} cannot be read: {without_internals(error)}") from error
 
     def _check_file(self, path: Path, expected: int) -> None:
         with reading(path):

@@ -22,9 +22,9 @@ from pallas_kernels.launcher import InPlace, Output, launch
 
 @kda.register("triton")
 def _triton_kda(
-    backend: Backend, step: KDAMetadata, inputs: KDAInputs, weights: KDAWeights, state: KDAState
+    backend: Backend, metadata: KDAMetadata, inputs: KDAInputs, weights: KDAWeights, state: KDAState
 ) -> tuple[Channels, KDAState]:
-    (_, spans, parts), layer, outputs = step, state.layer, None
+    (_, spans, parts), layer, outputs = metadata, state.layer, None
     if parts is not None:
         outputs, state = chunked.run(backend, inputs, weights, spans, parts, state)
     sequences, (heads, width, _) = len(spans.counts), state.matrices.shape[2:]

@@ -18,10 +18,10 @@ _Matrices = Float[Array, "sequences heads value key"]
 
 @operation
 def kda(
-    backend: Backend, step: KDAMetadata, inputs: KDAInputs, weights: KDAWeights, state: KDAState
+    backend: Backend, metadata: KDAMetadata, inputs: KDAInputs, weights: KDAWeights, state: KDAState
 ) -> tuple[Channels, KDAState]:
     """The rows of padding are garbage. If the state has a log, `keep_tokens` must follow the step."""
-    (tokens, heads), (rows, spans, _), layer = inputs.beta.shape, step, state.layer
+    (tokens, heads), (rows, spans, _), layer = inputs.beta.shape, metadata, state.layer
     raw = jnp.stack(inputs[:3], axis=1)
     taps = jnp.stack([each.read()[:, 0].T for each in weights[:3]], axis=1)
     mixed = jax.nn.silu((state.history.windows(rows, spans, raw, weights.TAPS) * taps).sum(axis=1))

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from glmjax.checkpoint.converted import FORMAT_VERSION, WEIGHTS, Stack, cause_of, open_array
+from glmjax.checkpoint.converted import FORMAT_VERSION, WEIGHTS, Stack, open_array, without_internals
 from glmjax.checkpoint.locate import SMALL_FILES
 from glmjax.checkpoint.tensors import NUMPY_DTYPES, Tensors, split_name
 from glmjax.errors import InputError
@@ -77,7 +77,7 @@ def convert(model: str | os.PathLike[str], output: Path) -> None:
     except InputError:
         raise
     except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
-        raise InputError(f"{output} cannot be written: {cause_of(error)}") from error
+        raise InputError(f"{output} cannot be written: {without_internals(error)}") from error
     _log.info("wrote %.3g GB in %d arrays to %s", total / 1e9, len(arrays), output)
 
 

@@ -75,7 +75,7 @@ def _without_freedoms(operation: str, arguments: dict[str, Any], actual: Any, ex
         rows = arguments["rows"]
         return jnp.where(jnp.arange(rows.capacity) < rows.lengths[:, None] // rows.pool, actual, expected)
     if operation == "kda":
-        return jnp.where(arguments["step"].rows.lengths[:, None] > 0, actual[0], expected[0]), actual[1]
+        return jnp.where(arguments["metadata"].rows.lengths[:, None] > 0, actual[0], expected[0]), actual[1]
     if isinstance(actual, Routing):  # now and then, a token's scores for two experts lie within FP32 rounding
         differs, tokens = (actual.experts != expected.experts).any(axis=1), len(actual.experts)
         excused = differs & (differs.cumsum() <= (tokens > 1) + tokens // 200)
