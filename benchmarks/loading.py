@@ -22,6 +22,7 @@ from typing import Any
 import jax
 import numpy as np
 
+import glmjax
 from glmjax.checkpoint.config import read_config
 from glmjax.checkpoint.formats import published_format
 from glmjax.checkpoint.locate import locate
@@ -99,7 +100,7 @@ def load(folder: Path, sharding: str) -> Measured:
 
     checkpoints.read_stack = watched
     wall, cpu = time.perf_counter(), time.process_time()
-    checkpoints.load(folder, sharding=sharding)
+    glmjax.load(folder, sharding=sharding)
     return time.perf_counter() - wall, time.process_time() - cpu, max(peaks)
 
 

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import pytest
 
-from glmjax import InputError
+from glmjax import InputError, load
 from glmjax.checkpoint import reader
 from glmjax.checkpoint.converted import ConvertedTensors
 from glmjax.checkpoint.locate import locate
@@ -162,7 +162,7 @@ def test_a_killed_conversion_does_not_load_and_can_be_run_again(tmp_path):
     assert process.returncode == -signal.SIGKILL
     assert (tmp_path / EXPERTS / "c").exists()
     with pytest.raises(InputError, match="is an unfinished conversion"):
-        checkpoints.load(tmp_path)
+        load(tmp_path)
     converting.convert(FORMAT_1, tmp_path)
     assert_load_alike(tmp_path, FORMAT_1)
 
@@ -230,10 +230,10 @@ def test_damage_is_named_before_any_weight_is_read(damage, message, released, mo
     monkeypatch.setattr(ConvertedTensors, "copy", lambda *_: pytest.fail("weights were read"))
     damage(released)
     with pytest.raises(InputError, match=message):
-        checkpoints.load(released)
+        load(released)
 
 
 def test_a_flipped_bit_is_caught(released):
     _edit_chunks(lambda data: bytes([data[0] ^ 1]) + data[1:])(released)
     with pytest.raises(InputError, match=r"up_proj\.weight cannot be read: .*[Dd]igest mismatch"):
-        checkpoints.load(released)
+        load(released)

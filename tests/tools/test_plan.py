@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from huggingface_hub.utils import SafetensorsFileMetadata, SafetensorsRepoMetadata, TensorInfo, filter_repo_objects
 
-from glmjax import InputError
+from glmjax import InputError, load
 from glmjax.checkpoint.files import TensorFiles
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
@@ -161,7 +161,7 @@ def test_every_fault_is_listed_and_loading_names_the_first(tmp_path, command):
     assert (status, out.endswith("fits, but would not load.\n"), "estimate, not a measurement" in out) == (0, 1, 1)
     assert all(f"  {line}\n" in out for line in (*result.missing_tensors, *strangers, *result.problems))
     with pytest.raises(InputError, match=r"lacks tensor lm_head\.weight and 3 more; `glmjax plan` lists"):
-        checkpoints.load(tmp_path)
+        load(tmp_path)
 
 
 def test_a_missing_file_is_named_with_its_tensors(tmp_path):

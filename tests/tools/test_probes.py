@@ -147,8 +147,9 @@ def test_a_probe_that_hangs_is_ended(probes_as):
 
 
 def test_a_probe_ends_when_whoever_started_it_is_gone():
-    hanging = "import signal; from glmjax import probing; probing.end_with_parent(); signal.pause()"
-    assert subprocess.run([sys.executable, "-c", hanging], input=b"", timeout=300).returncode == 1
+    hanging = "import signal; from glmjax.machine import probing; probing.end_with_parent(); signal.pause()"
+    ended = subprocess.run([sys.executable, "-c", hanging], input=b"", capture_output=True, timeout=300)
+    assert (ended.returncode, ended.stderr) == (1, b"")
 
 
 def test_each_group_of_a_sharding_is_probed():
