@@ -13,13 +13,14 @@ import jax
 import numpy as np
 import pytest
 
-from glmjax import InputError
+from glmjax import InputError, load
 from glmjax.checkpoint import reader
 from glmjax.checkpoint.converted import ConvertedTensors
 from glmjax.checkpoint.locate import locate
 from glmjax.engine.options import EngineOptions
 from glmjax.loading import checkpoints
 from glmjax.loading.options import ModelOptions
+from glmjax.parallel.sharding import Sharding
 from glmjax.tools.convert import converting
 from glmjax.tools.plan.planning import make_plan
 from tests.support.checkpoints import DATA, read_tensors, write_json
@@ -46,7 +47,9 @@ def flash(tmp_path_factory):
 
 
 def arrays(folder, architecture=None, mtp=True, **options):
-    found = checkpoints.survey(ModelOptions(model=folder, kernels="xla", **options), architecture, mtp=mtp)
+    found = checkpoints.survey(
+        ModelOptions(model=folder, kernels="xla", **options), architecture, Sharding.layout, mtp=mtp
+    )
     assert not found.audit.problems + found.audit.unused
     return jax.tree.leaves(checkpoints.read_weights(found.declared, found.files))
 
@@ -159,7 +162,7 @@ def test_a_killed_conversion_does_not_load_and_can_be_run_again(tmp_path):
     assert process.returncode == -signal.SIGKILL
     assert (tmp_path / EXPERTS / "c").exists()
     with pytest.raises(InputError, match="is an unfinished conversion"):
-        checkpoints.load(tmp_path)
+        load(tmp_path)
     converting.convert(FORMAT_1, tmp_path)
     assert_load_alike(tmp_path, FORMAT_1)
 
@@ -227,10 +230,10 @@ def test_damage_is_named_before_any_weight_is_read(damage, message, released, mo
     monkeypatch.setattr(ConvertedTensors, "copy", lambda *_: pytest.fail("weights were read"))
     damage(released)
     with pytest.raises(InputError, match=message):
-        checkpoints.load(released)
+        load(released)
 
 
 def test_a_flipped_bit_is_caught(released):
     _edit_chunks(lambda data: bytes([data[0] ^ 1]) + data[1:])(released)
     with pytest.raises(InputError, match=r"up_proj\.weight cannot be read: .*[Dd]igest mismatch"):
-        checkpoints.load(released)
+        load(released)

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from glmjax.checkpoint.converted import FORMAT_VERSION, WEIGHTS, Stack, cause_of, open_array
+from glmjax.checkpoint.converted import FORMAT_VERSION, WEIGHTS, Stack, open_array, without_internals
 from glmjax.checkpoint.locate import SMALL_FILES
 from glmjax.checkpoint.tensors import NUMPY_DTYPES, Tensors, split_name
 from glmjax.errors import InputError
@@ -59,8 +59,8 @@ class _Array:
 def convert(model: str | os.PathLike[str], output: Path) -> None:
     check_output(output)
     options = ModelOptions(model=model, dtype="float32", kernels="xla", fuse_shared_expert="off")
-    found = checkpoints.survey(options, "cpu", checkpoints.without_devices, mtp=None)
-    checkpoints.require_sound(found)
+    found = checkpoints.sound(checkpoints.survey(options, "cpu", checkpoints.without_devices, mtp=None))
+    assert found.files is not None
     arrays = _arrays(found.declared, found.files)
     total = sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays.values())
     try:
@@ -77,7 +77,7 @@ def convert(model: str | os.PathLike[str], output: Path) -> None:
     except InputError:
         raise
     except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
-        raise InputError(f"{output} cannot be written: {cause_of(error)}") from error
+        raise InputError(f"{output} cannot be written: {without_internals(error)}") from error
     _log.info("wrote %.3g GB in %d arrays to %s", total / 1e9, len(arrays), output)
 
 
