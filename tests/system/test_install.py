@@ -43,7 +43,7 @@ def test_the_dependencies_are_what_the_source_imports():
 
 def test_the_test_extra_is_what_else_the_tests_need():
     peers = {"torch", "deep_gemm", "quark"}  # for comparisons and for making test data; no test needs them
-    tools = {"mypy", "ruff", "pytest_xdist", "types_pyyaml"}
+    tools = {"import_linter", "mypy", "ruff", "pytest_xdist", "types_pyyaml"}
     needed = imported("tests", "benchmarks", "scripts") - peers - declared(PROJECT["dependencies"])
     assert needed | tools == declared(PROJECT["optional-dependencies"]["test"])
 
