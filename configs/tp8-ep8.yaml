@@ -8,3 +8,4 @@ axes:
   experts: tp
   vocab: tp
   index_queries: tp
+  prompt_tokens: tp

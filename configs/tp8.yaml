@@ -8,3 +8,4 @@ axes:
   expert_mlp: tp     # the width of each routed and shared expert
   vocab: tp          # the embedding and the output head
   index_queries: tp  # the tokens that the indexer scores for, in steps with a prompt
+  prompt_tokens: tp  # attention, the norms and the router, in steps with a long enough prompt

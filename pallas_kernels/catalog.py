@@ -12,8 +12,11 @@ from pallas_kernels.backend import BFLOAT16, Backend, Kernels
 from pallas_kernels.operation import OPERATIONS
 from pallas_kernels.tiles import Rule, TileTable, bundled_tables
 
-# The one choice that is not a kernel's, so that the references need it too.
-_WITHOUT_TILES = TileTable((Rule("fuse_shared_expert", up_to=(), tiles=(("from_tokens", 1),)),), "the defaults")
+# The choices that are not a kernel's, so that the references need them too.
+_CROSSOVERS = {"fuse_shared_expert": 1, "split_prompts": 256}
+_WITHOUT_TILES = TileTable(
+    tuple(Rule(name, (), (("from_tokens", n),)) for name, n in _CROSSOVERS.items()), "the defaults"
+)
 
 
 def create_backend(kernels: Kernels, dtype: np.dtype, architecture: str) -> Backend:

@@ -2,7 +2,7 @@
 
 from glmjax.model.block import Block, Entries, State
 from glmjax.model.config import ModelConfig
-from glmjax.model.parts.projections import Projected, Readers, forms_for, project_norm, project_one
+from glmjax.model.parts.projections import Projected, Readers, forms_for, in_force, project_norm, project_one
 from glmjax.model.parts.step import Partial, Step
 from glmjax.model.parts.weights import Scope
 from glmjax.model.residual import mixer_input
@@ -32,12 +32,12 @@ class SparseAttention(Block):
 
     def __call__(self, step: Step, at: Entries, x: Projected, state: State) -> tuple[Partial, State]:
         config, backend, layer, (cache, selection) = self.config, step.backend, at.weights, state
-        kv_b, o_proj, eps = self.kv_b_proj.at(layer), self.o_proj.at(layer), config.rms_norm_eps
+        kv_b, o_proj, eps = in_force(step, self.kv_b_proj.at(layer)), self.o_proj.at(layer), config.rms_norm_eps
 
         # The query's latent is normed, and projected up to each head.
         up = {"q_b": self.q_b_proj.at(layer)} | (at.indexer.from_query if at.indexer else {})
         query, _ = project_norm(step, x["q_a"], None, self.q_a_layernorm.at(layer), eps, Readers(up))
-        heads = query["q_b"].reshape(step.tokens, -1, config.qk_nope_head_dim + config.qk_rope_head_dim)
+        heads = query["q_b"].reshape(len(selection.slots), -1, config.qk_nope_head_dim + config.qk_rope_head_dim)
 
         # A layer without an indexer keeps the last one's selection.
         if at.indexer:
@@ -46,10 +46,11 @@ class SparseAttention(Block):
             selection = step.attention.selection(backend, selected, cache.latent)
 
         # Only the normed latent and the rotated key are cached. The queries absorb kv_b's key half, to meet them.
-        norm, latents = self.kv_a_layernorm.at(layer), cache.latent.at(at.cache)
-        queries, latents = absorb_and_cache(backend, step.attention, heads, x["kv_a"], kv_b, norm, eps, latents)
+        keys, norm, latents = step.shares.gather(x["kv_a"]), self.kv_a_layernorm.at(layer), cache.latent.at(at.cache)
+        queries, latents = absorb_and_cache(backend, step.attention, heads, keys, kv_b, norm, eps, latents)
 
         # A softmax over the selected tokens mixes their latents, and kv_b's value half expands the mix.
         width, forms = config.v_head_dim, forms_for(step, o_proj)
         values = attend(backend, step.attention, queries, selection, latents.at(at.cache), kv_b, width, forms)
-        return Partial(project_one(step, values, o_proj), "heads"), State(cache._replace(latent=latents), selection)
+        output = Partial(project_one(step, values, o_proj), step.attention_axis)
+        return output, State(cache._replace(latent=latents), selection)

@@ -17,9 +17,9 @@ from glmjax.model.layers import declare_layers, run_layers
 from glmjax.model.mtp import MTP_LAYER, MultiTokenPrediction, Reused
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
+from glmjax.model.parts.copies import fill_copies
 from glmjax.model.parts.loops import find_loops
 from glmjax.model.parts.per_device import on_each_device
-from glmjax.model.parts.ptpc import fill_copies
 from glmjax.model.parts.runtime import Runtime
 from glmjax.model.parts.step import Observer, Step
 from glmjax.model.parts.weights import FormatOf, Scope, TensorSpec
@@ -52,7 +52,7 @@ class Decoder(nnx.Module):
         specs, structure = jax.tree.flatten(self)
         made = iter(make([spec for spec in specs if spec.names.size]))
         model = jax.tree.unflatten(structure, [next(made) if spec.names.size else spec for spec in specs])
-        fill_copies(model)
+        fill_copies(model, self.runtime.layout)
         return model
 
     def with_shapes(self) -> "Decoder":
@@ -113,10 +113,11 @@ class Decoder(nnx.Module):
     ) -> tuple[Float[Array, "tokens hidden"], Cache]:
         config = self.config
         step = replace(Step.begin(config, self.runtime, batch, cache.recurrent), observer=observer)
-        residual = Residual.start(self._embed(batch.token_ids), config.hyper)
+        residual = Residual.start(step.own(self._embed(batch.token_ids)), config.hyper)
         state = State(cache, step.attention.empty_selection(config.index_topk))
         residual, state = run_layers(self.stacks, self.loops, step, residual, state)
-        return residual.output(step, self.norm.at(Layer.at(0)), config.rms_norm_eps), state.cache
+        hidden = residual.output(step, self.norm.at(Layer.at(0)), config.rms_norm_eps)
+        return step.shares.in_order(hidden, len(batch.token_ids)), state.cache
 
     def _keep(self, cache: Cache, batch: Batch, kept: Int32[Array, " sequences"]) -> tuple[None, Cache]:
         assert cache.recurrent is not None
@@ -130,11 +131,13 @@ class Decoder(nnx.Module):
     ) -> tuple[tuple[Float[Array, "tokens hidden"], Int32[Array, "tokens selected"]], Cache]:
         assert self.mtp is not None
         step = Step.begin(self.config, self.runtime, batch, None, reused.ahead if reused else None)
-        residual = Residual.start(self.mtp.join(step.backend, self._embed(batch.token_ids), hidden), None)
+        joined = self.mtp.join(step.backend, step.own(self._embed(batch.token_ids)), step.own(hidden))
+        residual = Residual.start(joined, None)
         selection = Selection(reused.selected) if reused else step.attention.empty_selection(self.config.index_topk)
         state = State(cache, selection)
         residual, state = run_layers(self.stacks, self.mtp_loops, step, residual, state, indexers=not reused)
-        return (self.mtp.output(step, residual), state.selection.slots), state.cache
+        in_order = functools.partial(step.shares.in_order, tokens=len(hidden))
+        return (in_order(self.mtp.output(step, residual)), in_order(state.selection.slots)), state.cache
 
     def _embed(self, token_ids: Int32[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         peers, table = self.runtime.layout.peers("vocab"), self.embed_tokens.at(Layer.at(0))

@@ -55,23 +55,25 @@ class IndexerLayer(NamedTuple):
         self, step: Step, x: Projected, query: Projected, cache: Cache
     ) -> tuple[Int32[Array, "tokens selected"], Cache]:
         """Returns cache slots and not positions, so the layers that share this selection look nothing up."""
-        stack, config, backend, slots = self.stack, self.stack.config, step.backend, step.attention.slots
+        stack, config, backend, attention = self.stack, self.stack.config, step.backend, step.attention
         gain, bias = stack.k_norm.at(self.layer), stack.k_norm_bias.at(self.layer)
-        rows, keys, open_pools = step.rows.pooled(config.index_kpool), cache.index_keys, cache.open_pools
-        inputs = query["index_query"].reshape(step.tokens, config.index_n_heads, -1), x["index_key"], x["head_weights"]
+        heads = query["index_query"].reshape(-1, config.index_n_heads, config.index_head_dim)
+        inputs = heads, step.shares.gather(x["index_key"]), x["head_weights"]
+        keys, open_pools = cache.index_keys.at(self.cache_layer), cache.open_pools
 
         if open_pools is None:  # LayerNorm of the key, RoPE on both, and the key is cached
-            rotary = step.attention.rotary
-            assert rotary is not None
-            queries, keys = prepare_index(backend, *inputs, gain, bias, rotary, slots, keys.at(self.cache_layer))
+            assert attention.rotary is not None
+            queries, keys = prepare_index(
+                backend, *inputs, gain, bias, attention.rotary, attention.slots, keys, attention.key_rotary
+            )
         else:  # a pool's key is the gated mean of its tokens' normed keys
-            pooling, gates = Pooling(gain, bias, stack.pool_bias.at(self.layer)), x["pool_gate"]
-            keys, open_pools = keys.at(self.cache_layer), open_pools.at(self.cache_layer)
+            pooling, gates = Pooling(gain, bias, stack.pool_bias.at(self.layer)), step.shares.gather(x["pool_gate"])
+            rows, open_pools = step.rows.pooled(config.index_kpool), open_pools.at(self.cache_layer)
             queries, keys, open_pools = prepare_pooled_index(
-                backend, *inputs, gates, pooling, rows, step.spans, slots, keys, open_pools
+                backend, *inputs, gates, pooling, rows, step.spans, attention.slots, keys, open_pools
             )
 
         # A key's score is the sum over heads of weight * relu(query . key).
-        k = config.index_topk // config.index_kpool
+        rows, k = attention.rows.pooled(config.index_kpool), config.index_topk // config.index_kpool
         best = functools.partial(select_keys, backend, cache=keys.at(self.cache_layer), k=k)
         return step.share_queries(best, queries, rows), cache._replace(index_keys=keys, open_pools=open_pools)

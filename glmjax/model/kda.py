@@ -39,7 +39,7 @@ class DeltaAttention(Block):
 
     def readers(self, step: Step, at: Entries) -> Readers:
         names = "q_proj", "k_proj", "v_proj", "f_a_proj", "g_a_proj", "b_proj"
-        return Readers({name: getattr(self, name).at(at.weights) for name in names})
+        return Readers({name: getattr(self, name).at(at.weights) for name in names}, split=True)
 
     def __call__(self, step: Step, at: Entries, x: Projected, state: State) -> tuple[Partial, State]:
         backend, layer, cache, o_proj = step.backend, at.weights, state.cache, self.o_proj.at(at.weights)

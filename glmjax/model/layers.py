@@ -17,8 +17,8 @@ from glmjax.model.indexer import Indexer, IndexerLayer
 from glmjax.model.kda import DeltaAttention
 from glmjax.model.mlp import DenseMLP
 from glmjax.model.moe import MixtureOfExperts
+from glmjax.model.parts.copies import declare_ptpc_copies, declare_whole_copies
 from glmjax.model.parts.loops import LayerStacks, Loop
-from glmjax.model.parts.ptpc import declare_copies
 from glmjax.model.parts.step import Partial, Step
 from glmjax.model.parts.weights import Scope
 from glmjax.model.residual import Residual
@@ -56,8 +56,11 @@ def declare_layers(
             LayerStacks("all", join_stack(each.mixer, number), each.mixer, join_stack(each.mlp, number), *index)
         )
     stacks = nnx.Dict({name: _BLOCKS[kind](own, scope.at(*each)) for (kind, name, own), each in members.items()})
-    for name in [name for kind, name, _ in members if kind == "kda"]:
-        declare_copies(stacks[name], scope.runtime.ptpc, scope.runtime.backend.fp8)
+    for kind, name, _ in members:
+        if kind == "kda":
+            declare_ptpc_copies(stacks[name], scope.runtime.ptpc, scope.runtime.backend.fp8)
+        if kind == "mla":
+            declare_whole_copies(stacks[name], scope.runtime.layout)
     return stacks, layers
 
 
@@ -77,7 +80,7 @@ def run_layers(
             residual, state = run_block(stacks[names.mlp], step, mlp, residual, state)
             step.observe("stream", at.number, residual.stream)
         # What a loop carries has one type, and so cannot be partial over one axis at first and another later.
-        return residual.add(Partial(step.all_reduce(residual.update))), state
+        return residual.add(Partial(step.reduce(residual.update))), state
 
     carry = residual, state
     for loop in loops:

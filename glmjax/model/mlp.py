@@ -26,7 +26,7 @@ class DenseMLP(Block):
 
     def readers(self, step: Step, at: Entries) -> Readers:
         mlp = self.mlp.at(at.weights)
-        return Readers({}, others=[mlp.gate, mlp.up])
+        return Readers({}, others=[mlp.gate, mlp.up], split=True)
 
     def __call__(self, step: Step, at: Entries, x: Projected, state: State) -> tuple[Partial, State]:
         return Partial(gated_mlp(step, x.normed, self.mlp.at(at.weights)), "mlp"), state

@@ -30,7 +30,8 @@ class MixtureOfExperts(Block):
         backend, experts = step.backend, self.experts.at(step, at.weights)
 
         # The best experts by sigmoid(gate) + bias, weighted by the sigmoid alone.
-        routing = route(backend, x.products["gate"], step.rows.lengths, self.gate_bias.at(at.weights), experts.rule)
+        bias, lengths = self.gate_bias.at(at.weights), step.attention.rows.lengths
+        routing = route(backend, x.products["gate"], lengths, bias, experts.rule)
         tokens, routing = experts.dispatch(step, x.normed, routing)
         step.observe("experts", at.number, routing.experts[:, : experts.rule.CHOSEN])
 

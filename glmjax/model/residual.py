@@ -37,7 +37,7 @@ class Residual(NamedTuple):
 
     def output(self, step: Step, weight: Vector, eps: float) -> Float[Array, "tokens hidden"]:
         """What the output head reads: the norm of the stream, or of the streams' mean."""
-        x = step.all_reduce(self.update)
+        x = step.reduce(self.update)
         x, stream = (self.mixing.apply(self.stream, x).mean(axis=1), None) if self.mixing else (x, self.stream)
         normed, _ = rms_norm(step.backend, x, stream, weight, eps, Forms())
         assert normed.wide is not None
@@ -51,7 +51,7 @@ class PlainInput(nnx.Module):
 
     def __call__(self, step: Step, layer: Layer, residual: Residual, readers: Readers) -> tuple[Projected, Residual]:
         """The block's input, and the residual to `add` its output to."""
-        update = step.all_reduce(residual.update)
+        update = step.reduce(residual.update)
         x, stream = project_norm(step, update, residual.stream, self.norm.at(layer), self.eps, readers)
         return x, residual._replace(stream=stream)
 
@@ -70,7 +70,7 @@ class HyperInput(nnx.Module):
         """Mixes the last block's output into the streams, and norms a weighted sum of them."""
         assert residual.mixing is not None
         weights = self.fn.at(layer), self.scale.at(layer), self.base.at(layer), self.norm.at(layer)
-        streams, update, forms = residual.stream, step.all_reduce(residual.update), readers.forms(step)
+        streams, update, forms = residual.stream, step.reduce(residual.update), readers.forms(step)
         x, streams, mixing = hyper_connect(step.backend, streams, update, residual.mixing, *weights, self.rule, forms)
         return project(step, x, readers), residual._replace(stream=streams, mixing=mixing)
 

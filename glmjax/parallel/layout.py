@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from glmjax.parallel.peers import Peers
 from glmjax.parallel.stand_in import StandIn
 
-FileAxis = Literal["heads", "mlp", "expert_mlp", "experts", "vocab", "index_queries", "sequences"]
+FileAxis = Literal["heads", "mlp", "expert_mlp", "experts", "vocab", "index_queries", "prompt_tokens", "sequences"]
 AXES: tuple[FileAxis, ...] = get_args(FileAxis)
 # Two more follow from those: all that splits an MoE layer, and the part of it that also splits sequences.
 Axis = FileAxis | Literal["moe", "moe_tokens"]
@@ -49,9 +49,12 @@ class Layout:
         return NamedSharding(self.mesh, PartitionSpec(*(self.peers(axis).names or None for axis in axes)))
 
     def peers(self, axis: Axis | None, *, without: Axis | None = None) -> Peers:
-        names = [name for name in self._names(axis) if name not in self._names(without)]
+        names = self.mesh_axes(axis, without=without)
         present = tuple(name for name in names if self.mesh.shape[name] > 1)
         return (Peers if present else self.stand_in)(present, math.prod(dict(self.sizes)[name] for name in names))
+
+    def mesh_axes(self, axis: Axis | None, *, without: Axis | None = None) -> list[str]:
+        return [name for name in self._names(axis) if name not in self._names(without)]
 
     def _names(self, axis: Axis | None) -> tuple[str, ...]:
         if axis == "moe":

@@ -4,7 +4,7 @@ import math
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import jax
 import numpy as np
@@ -47,7 +47,8 @@ class Sharding:
 
     @classmethod
     def tensor_parallel(cls, devices: int) -> "Sharding":
-        return cls(f"tp{devices}", {"tp": devices}, dict.fromkeys(_TENSOR_AXES, ("tp",)))
+        axes: tuple[FileAxis, ...] = (*_TENSOR_AXES, "prompt_tokens") if devices >= 8 else _TENSOR_AXES
+        return cls(f"tp{devices}", {"tp": devices}, dict.fromkeys(axes, ("tp",)))
 
     @classmethod
     def read(cls, name_or_path: str | os.PathLike[str]) -> "Sharding":
@@ -73,10 +74,23 @@ class Sharding:
                 raise InputError(f"{path}: axes.{first} and axes.{second} cannot both use the mesh axis {both[0]}")
         codec = QuickAllReduce(_QUICK_BITS[quick.codec], quick.min_bytes) if quick else None
         sharding = cls(str(name_or_path), mesh, splits, codec)
-        reduced: tuple[Axis, ...] = ("heads", "mlp", "moe")
-        if sharding.quick and all(sharding.one_rank().peers(axis, without="sequences").count == 1 for axis in reduced):
-            raise InputError(f"{path}: quick_all_reduce would do nothing, since this sharding has no all-reduce")
+        with located(str(path)):
+            sharding._check_reductions()
         return sharding
+
+    def _check_reductions(self) -> None:
+        layout, blocks = self.one_rank(), ("heads", "mlp", "moe")
+        reduced = [layout.mesh_axes(cast(Axis, axis), without="sequences") for axis in blocks]
+        if self.quick and all(math.prod(self.mesh[name] for name in names) == 1 for names in reduced):
+            raise InputError("quick_all_reduce would do nothing, since this sharding has no all-reduce")
+        if layout.ways("prompt_tokens") == 1:
+            return
+        if any({*names} != {*self.splits["prompt_tokens"]} for names in reduced):
+            raise InputError("axes.prompt_tokens must use just the mesh axes that split heads, mlp and the experts")
+        if self.quick:
+            raise InputError(
+                "quick_all_reduce would do nothing, since axes.prompt_tokens leaves long prompts no all-reduce"
+            )
 
     @property
     def device_count(self) -> int:

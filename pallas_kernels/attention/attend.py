@@ -1,7 +1,10 @@
 """Sparse MLA as a layer sees it. Which prompts attend densely, and which kernels then run, is settled here."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
@@ -21,9 +24,10 @@ from pallas_kernels.formats.stacks import Matrix, Vector
 class AttentionMetadata(NamedTuple):
     """What all the attention layers of a step share."""
 
-    rows: Rows
-    slots: Int32[Array, " tokens"]  # where each token is cached; -1 for one that is not
+    rows: Rows  # of the queries
     rotary: Rotary | None
+    slots: Int32[Array, " keys"]  # where each new key is cached; -1 for one that is not
+    key_rotary: Rotary | None  # where the queries are those of only some of the tokens
     pool: int  # tokens that one entry of a selection stands for
     dense: DensePrompts | None
 
@@ -32,7 +36,12 @@ class AttentionMetadata(NamedTuple):
         cls, backend: Backend, rows: Rows, spans: Spans, rotary: Rotary | None, heads: int, pool: int
     ) -> "AttentionMetadata":
         slots = rows.slots(rows.lengths[:, None] - 1)[:, 0]
-        return cls(rows, slots, rotary, pool, choose_dense_prompts(backend, rows, spans, heads, pool))
+        return cls(rows, rotary, slots, None, pool, choose_dense_prompts(backend, rows, spans, heads, pool))
+
+    def for_queries(self, take: Callable[[Array], Array]) -> "AttentionMetadata":
+        """For the queries of some of the tokens, and the keys of all. These never attend densely."""
+        rows = replace(self.rows, sequences=take(self.rows.sequences), lengths=take(self.rows.lengths))
+        return self._replace(rows=rows, rotary=jax.tree.map(take, self.rotary), key_rotary=self.rotary, dense=None)
 
     @property
     def dense_rows(self) -> Int32[Array, " tokens"] | None:
@@ -43,7 +52,7 @@ class AttentionMetadata(NamedTuple):
         return Selection(slots, mask)
 
     def empty_selection(self, top_k: int) -> Selection:
-        tokens = len(self.slots)
+        tokens = len(self.rows.lengths)
         slots = jnp.full((tokens, selection_width(top_k // self.pool, self.pool)), -1, jnp.int32)
         return Selection(slots, jnp.zeros((tokens, self.dense.reach // 32), jnp.int32) if self.dense else None)
 
@@ -57,13 +66,13 @@ def absorb_and_cache(
     backend: Backend,
     step: AttentionMetadata,
     queries: Float[Array, "tokens heads nope+rope"],
-    keys: Float[Array, "tokens latent+rope"],
+    keys: Float[Array, "keys latent+rope"],
     kv_b: Matrix,
     norm: Vector,
     eps: float,
     cache: PagedCache,
 ) -> tuple[Queries, PagedCache]:
-    place = step.rotary, step.slots, cache, step.dense_rows
+    place = step.rotary, step.slots, cache, step.dense_rows, step.key_rotary
     absorbed, cache = prepare_mla(backend, queries, keys, kv_b, norm, eps, *place)
     return Queries(queries, absorbed), cache
 

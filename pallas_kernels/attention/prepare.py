@@ -33,25 +33,26 @@ from pallas_kernels.residual.norm import normalize
 def prepare_mla(
     backend: Backend,
     queries: Float[Array, "tokens heads nope+rope"],
-    keys: Float[Array, "tokens latent+rope"],
+    keys: Float[Array, "keys latent+rope"],
     kv_b: Matrix,
     norm_weight: Vector,
     eps: float,
     rotary: Rotary | None,
-    slots: Int32[Array, " tokens"],
+    slots: Int32[Array, " keys"],
     cache: PagedCache,
     skipped: Int32[Array, " tokens"] | None = None,
+    key_rotary: Rotary | None = None,
 ) -> tuple[Float[Array, "tokens heads latent+rope"], PagedCache]:
     """An FP8 cache has no scales: its values are clipped to the type's range.
 
-    Where `skipped` is 1, a query's latent part may be garbage.
+    Where `skipped` is 1, a query's latent part may be garbage. Keys of other tokens bring a `key_rotary`.
     """
     latent, nope = kv_b.inputs, queries.shape[2] - (keys.shape[1] - kv_b.inputs)
     key_up = kv_b.dequantize(backend.dtype).reshape(queries.shape[1], -1, latent)[:, :nope]
     absorbed = contract("thn,hnc->thc", queries[..., :nope], key_up)
-    rotate = rotary.rotate if rotary else lambda nothing: nothing
-    queries = jnp.concatenate([absorbed, rotate(queries[..., nope:])], axis=-1)
-    keys = jnp.concatenate([normalize(keys[:, :latent], norm_weight, eps), rotate(keys[:, latent:])], axis=1)
+    normed = normalize(keys[:, :latent], norm_weight, eps)
+    queries = jnp.concatenate([absorbed, rotary.rotate(queries[..., nope:])], axis=-1) if rotary else absorbed
+    keys = jnp.concatenate([normed, (key_rotary or rotary).rotate(keys[:, latent:])], axis=1) if rotary else normed
     keys = keys if (limit := _limit(cache)) is None else jnp.clip(keys, -limit, limit)
     return queries.astype(backend.dtype), cache.write(slots, keys)
 
@@ -69,32 +70,35 @@ def _check_kv_b(name: str, weight: WeightFormat) -> None:
 def _triton(
     backend: Backend,
     queries: Float[Array, "tokens heads nope+rope"],
-    keys: Float[Array, "tokens latent+rope"],
+    keys: Float[Array, "keys latent+rope"],
     kv_b: Matrix,
     norm_weight: Vector,
     eps: float,
     rotary: Rotary | None,
-    slots: Int32[Array, " tokens"],
+    slots: Int32[Array, " keys"],
     cache: PagedCache,
     skipped: Int32[Array, " tokens"] | None = None,
+    key_rotary: Rotary | None = None,
 ) -> tuple[Float[Array, "tokens heads latent+rope"], PagedCache]:
     tokens, heads, _ = queries.shape
     latent, nope = kv_b.inputs, queries.shape[2] - (keys.shape[1] - kv_b.inputs)
     tiles, has_rope = backend.tiles("prepare_mla", tokens=tokens), rotary is not None
     block_n = tile_width(latent, min(tiles["block_n"], kv_b.format.input_group or tiles["block_n"]))
     query_programs = triton.cdiv(tokens, tiles["block_m"]) * heads * (triton.cdiv(latent, block_n) + has_rope)
-    key_programs = (1 + has_rope) * triton.cdiv(tokens, tiles["key_rows"])
+    key_programs = (1 + has_rope) * triton.cdiv(len(keys), tiles["key_rows"])
     results = launch(backend, prepare_mla_kernel, (query_programs + key_programs,), tiles)(
         queries=queries,
         keys=keys,
         kv_b=kv_b.ref(),
         norm_weight=norm_weight,
         rotary=rotary,
+        key_rotary=key_rotary or rotary,
         slots=slots,
         skipped=skipped,
         cache=cache.ref(writable=True),
         out=Output((tokens, heads, keys.shape[1]), backend.dtype),
         tokens=np.int32(tokens),
+        key_count=np.int32(len(keys)),
         query_programs=np.int32(query_programs),
         HEADS=heads,
         NOPE=nope,
@@ -112,11 +116,13 @@ def prepare_mla_kernel(
     kv_b: MatrixRef,
     norm_weight: Vector,
     rotary: Rotary,
+    key_rotary: Rotary,
     slots: tl.tensor,
     skipped: tl.tensor,
     cache: CacheRef,
     out: tl.tensor,
     tokens: tl.tensor,
+    key_count: tl.tensor,
     query_programs: tl.tensor,
     HEADS: tl.constexpr,
     NOPE: tl.constexpr,
@@ -146,7 +152,7 @@ def prepare_mla_kernel(
             _rotate_into(source + NOPE, target + LATENT, True, rotary, rows, ROPE, None)
     else:
         first_key = (program - query_programs) // (1 + ROPE_TILES) * KEY_ROWS
-        key_rows = tl.minimum(first_key + tl.arange(0, KEY_ROWS), tokens - 1)[:, None]
+        key_rows = tl.minimum(first_key + tl.arange(0, KEY_ROWS), key_count - 1)[:, None]
         key_slots = tl.load(slots + key_rows)
         key_source = keys + key_rows.to(tl.int64) * cache.WIDTH
         key_target = cache.data + (first_slot(cache) + key_slots) * cache.WIDTH
@@ -157,7 +163,7 @@ def prepare_mla_kernel(
             latent *= tl.rsqrt(tl.sum(latent * latent, 1, keep_dims=True) / LATENT + EPS)
             tl.store(key_target + columns, _clip(latent * gain, LIMIT), (key_slots >= 0) & (columns < LATENT))
         elif ROPE > 0:
-            _rotate_into(key_source + LATENT, key_target + LATENT, key_slots >= 0, rotary, key_rows, ROPE, LIMIT)
+            _rotate_into(key_source + LATENT, key_target + LATENT, key_slots >= 0, key_rotary, key_rows, ROPE, LIMIT)
 
 
 @triton.jit

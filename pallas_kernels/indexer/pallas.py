@@ -23,29 +23,32 @@ _PROGRAMS = 1024  # few rows split their keys until there are about this many
 def _prepare_index(
     backend: Backend,
     queries: Float[Array, "tokens heads width"],
-    keys: Float[Array, "tokens width"],
+    keys: Float[Array, "keys width"],
     head_weights: Float[Array, "tokens heads"],
     norm_weight: Vector,
     norm_bias: Vector,
     rotary: Rotary,
-    slots: Int32[Array, " tokens"],
+    slots: Int32[Array, " keys"],
     cache: PagedCache,
+    key_rotary: Rotary | None = None,
 ) -> tuple[IndexQueries, PagedCache]:
-    tokens, head_count, width = queries.shape
+    _, head_count, width = queries.shape
 
-    def prepare_index_kernel(projected: Ref, norm: Ref, rotary: Ref, place: Ref, *results: Ref) -> None:
+    def prepare_index_kernel(projected: Ref, norm: Ref, rotaries: Ref, place: Ref, *results: Ref) -> None:
         (queries, keys, head_weights), (gain, bias), (entry, slots) = projected, norm, place
         out_vectors, out_weights, cache_data, cache_scales = results
         token = pl.program_id(0)
         heads, columns = jnp.arange(tile_width(head_count)), jnp.arange(tile_width(width))[None, :]
 
-        def rotate_and_quantize(read: Callable[[Array], Array]) -> tuple[Array, Array]:
+        def rotate_and_quantize(rotary: Ref, read: Callable[[Array], Array]) -> tuple[Array, Array]:
             cos, sin = load(rotary.cos, token, columns >> 1, other=1), load(rotary.sin, token, columns >> 1)
             turned = read(columns) * cos + read(columns ^ 1) * jnp.where(columns & 1, sin, -sin)
             scales = power_of_two_scales(backend, turned)
             return (turned / scales[:, None]).astype(backend.fp8), scales
 
-        vectors, scales = rotate_and_quantize(lambda at: load(queries, token, heads[:, None], at).astype(jnp.float32))
+        vectors, scales = rotate_and_quantize(
+            rotaries[0], lambda at: load(queries, token, heads[:, None], at).astype(jnp.float32)
+        )
         store(out_vectors, token, heads[:, None], columns, values=vectors)
         weights = load(head_weights, token, heads).astype(jnp.float32)
         store(out_weights, token, heads, values=weights * scales * (head_count * width) ** -0.5)
@@ -59,20 +62,16 @@ def _prepare_index(
             centered = load(keys, token, at).astype(jnp.float32) - mean
             return centered * inverse_deviation * load(gain, at) + load(bias, at)
 
-        key, key_scale = rotate_and_quantize(normed)
+        key, key_scale = rotate_and_quantize(rotaries[1], normed)
         store(cache_data, entry[0], slots[token], columns, values=to_storage(key, cache.dtype))
         store(cache_scales, entry[0], slots[token][None], values=key_scale)
 
     assert cache.scales is not None
+    rotaries, place = (rotary, key_rotary or rotary), (cache.layer.entry[None], slots)
     vectors, weights, data, scales = call(
         prepare_index_kernel,
-        (tokens,),
-        [
-            (queries, keys, head_weights),
-            (norm_weight.read(), norm_bias.read()),
-            rotary,
-            (cache.layer.entry[None], slots),
-        ],
+        (len(keys),),
+        [(queries, keys, head_weights), (norm_weight.read(), norm_bias.read()), rotaries, place],
         [jax.ShapeDtypeStruct(queries.shape, backend.fp8), jax.ShapeDtypeStruct(head_weights.shape, jnp.float32)],
         in_place=[cache.data, cache.scales],
     )

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int32
@@ -38,13 +39,13 @@ class Pooling(NamedTuple):
 def prepare_pooled_index(
     backend: Backend,
     queries: Float[Array, "tokens heads width"],
-    keys: Float[Array, "tokens width"],
+    keys: Float[Array, "keys width"],
     head_weights: Float[Array, "tokens heads"],
-    gates: Float[Array, "tokens width"],
+    gates: Float[Array, "keys width"],
     pooling: Pooling,
     rows: Rows,
     spans: Spans,
-    slots: Int32[Array, " tokens"],
+    slots: Int32[Array, " keys"],
     cache: PagedCache,
     open_pools: Ring,
 ) -> tuple[IndexQueries, PagedCache, Ring]:
@@ -62,18 +63,18 @@ def prepare_pooled_index(
 def _triton(
     backend: Backend,
     queries: Float[Array, "tokens heads width"],
-    keys: Float[Array, "tokens width"],
+    keys: Float[Array, "keys width"],
     head_weights: Float[Array, "tokens heads"],
-    gates: Float[Array, "tokens width"],
+    gates: Float[Array, "keys width"],
     pooling: Pooling,
     rows: Rows,
     spans: Spans,
-    slots: Int32[Array, " tokens"],
+    slots: Int32[Array, " keys"],
     cache: PagedCache,
     open_pools: Ring,
 ) -> tuple[IndexQueries, PagedCache, Ring]:
     tokens, heads, width = queries.shape
-    results = launch(backend, pooled_index_kernel, (tokens,), backend.tiles("prepare_index", tokens=tokens))(
+    results = launch(backend, pooled_index_kernel, (len(keys),), backend.tiles("prepare_index", tokens=len(keys)))(
         queries=queries,
         keys=keys,
         head_weights=head_weights,
@@ -86,6 +87,7 @@ def _triton(
         ring=open_pools.ref(writable=True),
         out_vectors=Output(queries.shape, backend.fp8),
         out_weights=Output((tokens, heads), jnp.float32),
+        query_count=np.int32(tokens),
         HEADS=heads,
         SCALE=(heads * width) ** -0.5,
         FP8_MAX=backend.fp8_max,
@@ -108,6 +110,7 @@ def pooled_index_kernel(
     ring: RingRef,
     out_vectors: tl.tensor,
     out_weights: tl.tensor,
+    query_count: tl.tensor,
     HEADS: tl.constexpr,
     SCALE: tl.constexpr,
     FP8_MAX: tl.constexpr,
@@ -120,11 +123,12 @@ def pooled_index_kernel(
     heads = tl.arange(0, triton.next_power_of_2(HEADS))
     columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     offsets, real = (token * HEADS + heads[:, None]) * WIDTH + columns, columns < WIDTH
-    query = tl.load(queries + offsets, (heads[:, None] < HEADS) & real, 0.0).to(tl.float32)
-    weights = tl.load(head_weights + token * HEADS + heads, heads < HEADS, 0.0).to(tl.float32)
+    live = (heads < HEADS) & (token < query_count)
+    query = tl.load(queries + offsets, live[:, None] & real, 0.0).to(tl.float32)
+    weights = tl.load(head_weights + token * HEADS + heads, live, 0.0).to(tl.float32)
     query, query_scales = quantize_rows(query, FP8, FP8_MAX)
-    tl.store(out_vectors + offsets, query, (heads[:, None] < HEADS) & real)
-    tl.store(out_weights + token * HEADS + heads, weights * query_scales * SCALE, heads < HEADS)
+    tl.store(out_vectors + offsets, query, live[:, None] & real)
+    tl.store(out_weights + token * HEADS + heads, weights * query_scales * SCALE, live)
     if length == 0:
         return
 

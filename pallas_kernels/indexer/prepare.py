@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int32
@@ -28,15 +29,17 @@ class IndexQueries(NamedTuple):
 def prepare_index(
     backend: Backend,
     queries: Float[Array, "tokens heads width"],
-    keys: Float[Array, "tokens width"],
+    keys: Float[Array, "keys width"],
     head_weights: Float[Array, "tokens heads"],
     norm_weight: Vector,
     norm_bias: Vector,
     rotary: Rotary,
-    slots: Int32[Array, " tokens"],
+    slots: Int32[Array, " keys"],
     cache: PagedCache,
+    key_rotary: Rotary | None = None,
 ) -> tuple[IndexQueries, PagedCache]:
-    keys, key_scales = quantize(backend, rotary.rotate(layer_norm(keys, norm_weight, norm_bias)))
+    """The keys may be those of more tokens than the queries, and then bring a `key_rotary`."""
+    keys, key_scales = quantize(backend, (key_rotary or rotary).rotate(layer_norm(keys, norm_weight, norm_bias)))
     index_queries = scaled_queries(backend, rotary.rotate(queries), head_weights)
     return index_queries, cache.write(slots, keys, key_scales)
 
@@ -45,26 +48,29 @@ def prepare_index(
 def _triton(
     backend: Backend,
     queries: Float[Array, "tokens heads width"],
-    keys: Float[Array, "tokens width"],
+    keys: Float[Array, "keys width"],
     head_weights: Float[Array, "tokens heads"],
     norm_weight: Vector,
     norm_bias: Vector,
     rotary: Rotary,
-    slots: Int32[Array, " tokens"],
+    slots: Int32[Array, " keys"],
     cache: PagedCache,
+    key_rotary: Rotary | None = None,
 ) -> tuple[IndexQueries, PagedCache]:
     tokens, heads, width = queries.shape
-    results = launch(backend, prepare_index_kernel, (tokens,), backend.tiles("prepare_index", tokens=tokens))(
+    results = launch(backend, prepare_index_kernel, (len(keys),), backend.tiles("prepare_index", tokens=len(keys)))(
         queries=queries,
         keys=keys,
         head_weights=head_weights,
         norm_weight=norm_weight,
         norm_bias=norm_bias,
         rotary=rotary,
+        key_rotary=key_rotary or rotary,
         slots=slots,
         cache=cache.ref(writable=True),
         out_vectors=Output(queries.shape, backend.fp8),
         out_weights=Output((tokens, heads), jnp.float32),
+        query_count=np.int32(tokens),
         HEADS=heads,
         ROPE=rotary.width,
         SCALE=(heads * width) ** -0.5,
@@ -124,10 +130,12 @@ def prepare_index_kernel(
     norm_weight: Vector,
     norm_bias: Vector,
     rotary: Rotary,
+    key_rotary: Rotary,
     slots: tl.tensor,
     cache: CacheRef,
     out_vectors: tl.tensor,
     out_weights: tl.tensor,
+    query_count: tl.tensor,
     HEADS: tl.constexpr,
     ROPE: tl.constexpr,
     SCALE: tl.constexpr,
@@ -139,18 +147,20 @@ def prepare_index_kernel(
     heads = tl.arange(0, triton.next_power_of_2(HEADS))
     columns = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     offsets = (token * HEADS + heads[:, None]) * WIDTH + columns
-    mask = (heads[:, None] < HEADS) & (columns < WIDTH)
+    live = (heads < HEADS) & (token < query_count)
+    mask = live[:, None] & (columns < WIDTH)
     query = tl.load(queries + offsets, mask, 0.0)
-    weights = tl.load(head_weights + token * HEADS + heads, heads < HEADS, 0.0).to(tl.float32)
+    weights = tl.load(head_weights + token * HEADS + heads, live, 0.0).to(tl.float32)
     key = tl.load(keys + token * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     slot = tl.load(slots + token)
 
-    query, query_scales = quantize_rows(rotate_rows(query, rotary, token, ROPE), FP8, FP8_MAX)
+    query = rotate_rows(query, rotary, tl.minimum(token, query_count - 1), ROPE)
+    query, query_scales = quantize_rows(query, FP8, FP8_MAX)
     tl.store(out_vectors + offsets, query, mask)
-    tl.store(out_weights + token * HEADS + heads, weights * query_scales * SCALE, heads < HEADS)
+    tl.store(out_weights + token * HEADS + heads, weights * query_scales * SCALE, live)
 
     key = layer_norm_rows(key, norm_weight, norm_bias, WIDTH)
-    key, key_scale = quantize_rows(rotate_rows(key, rotary, token, ROPE), FP8, FP8_MAX)
+    key, key_scale = quantize_rows(rotate_rows(key, key_rotary, token, ROPE), FP8, FP8_MAX)
     row = first_slot(cache) + slot
     tl.store(cache.data + row * WIDTH + columns, key, (slot >= 0) & (columns < WIDTH))
     tl.store(cache.scales + row + tl.arange(0, 1), key_scale, slot >= 0)

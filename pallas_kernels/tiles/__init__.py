@@ -38,6 +38,7 @@ SHAPES = {
     "merge_splits": ("tokens",),
     "expand_values": ("tokens",),
     "dense_prompts": ("tokens", "heads"),
+    "split_prompts": (),
     "expand_keys": ("tokens",),
     "dense_mla": ("tokens", "heads"),
     "hyper_post": ("tokens",),

@@ -65,6 +65,9 @@ operations:
     - {block_m: 64, block_n: 128, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
   dense_prompts:
     - {from_tokens: 1024, most_keys: 8192, keys_per_query: 4}
+  # The smallest step that is split by token, under a sharding with prompt_tokens.
+  split_prompts:
+    - {from_tokens: 256}
   expand_keys:
     - {block_m: 128, block_n: 128, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
   dense_mla:

@@ -127,6 +127,9 @@ operations:
   dense_prompts:
     - {up_to: {heads: 8}, from_tokens: 512, most_keys: 16384, keys_per_query: 6}
     - {from_tokens: 512, most_keys: 8192, keys_per_query: 6}
+  # The smallest step that is split by token, under a sharding with prompt_tokens.
+  split_prompts:
+    - {from_tokens: 256}
   expand_keys:
     - {block_m: 128, block_n: 128, num_warps: 8, num_stages: 3}
   dense_mla:

@@ -32,7 +32,7 @@ class ExpertsLayer(NamedTuple):
     def dispatch(self, step: Step, x: Activations, routing: Routing) -> tuple[Activations, Routing]:
         """Gathers the tokens that this device's experts serve, and numbers the experts within its share."""
         x = x if forms_for(step, *self.readers).wide else replace(x, wide=None)
-        x, routing = jax.tree.map(step.layout.peers("moe_tokens").gather, (x, routing))
+        x, routing = jax.tree.map(step.layout.peers("moe_tokens").gather, step.shares.gather((x, routing)))
         if (peers := step.layout.peers("experts")).count == 1:
             return x, routing
         is_shared, each = routing.experts == self.routed_count, self.routed_count // peers.count

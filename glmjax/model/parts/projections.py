@@ -1,7 +1,6 @@
-"""Projections by name. Those of one input share a launch, with its norm where they can, and PTPC happens here."""
+"""Projections by name. Those of one input share a launch, with its norm where they can. A step picks copies here."""
 
-import operator
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,7 +8,6 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from glmjax.model.parts.runtime import PTPCWindows
 from glmjax.model.parts.step import Step
 from glmjax.model.parts.weights import MatrixWithCopy
 from pallas_kernels.formats.activations import Activations, Forms
@@ -25,6 +23,7 @@ class Readers(NamedTuple):
     projections: Mapping[str, Matrix]
     others: Sequence[Matrix] = ()  # which read it later, in operations of their own
     dtype: np.dtype | None = None  # of the projections' results, if not that of the activations
+    split: bool = False  # whether each device has only a share of them, and so needs every token
 
     def forms(self, step: Step) -> Forms:
         return forms_for(step, *self.projections.values(), *self.others)
@@ -49,14 +48,16 @@ class Projected:
 
 def forms_for(step: Step, *weights: Matrix) -> Forms:
     spared = () if step.decoding_rows is None else weights
-    return Forms.read_by(step.backend, [*_in_force(step, weights), *spared])
+    return Forms.read_by(step.backend, [*(in_force(step, each) for each in weights), *spared])
 
 
 def project(step: Step, x: Activations, readers: Readers) -> Projected:
     backend, originals, dtype = step.backend, list(readers.projections.values()), readers.dtype or step.backend.dtype
-    weights = _in_force(step, originals)
+    x, weights = step.shares.gather(x) if readers.split else x, [in_force(step, each) for each in originals]
     products = linear_partials(backend, x, weights, dtype) if weights else []
-    if step.decoding_rows is not None and any(map(operator.is_not, weights, originals)):
+    if step.decoding_rows is not None and any(
+        new.format != old.format for new, old in zip(weights, originals, strict=True)
+    ):
         outputs = step.sparing_decoding(
             sum_partials(products, dtype),
             lambda rows: linear(backend, jax.tree.map(lambda wide: wide[rows], Activations(x.wide)), originals, dtype),
@@ -78,19 +79,22 @@ def project_norm(
     readers: Readers,
 ) -> tuple[Projected, Float[Array, "tokens width"]]:
     """The projections of RMSNorm(x + residual), and that sum."""
-    weights, dtype = list(readers.projections.values()), readers.dtype or step.backend.dtype
-    if not weights:
+    weights, dtype = (
+        [in_force(step, each) for each in readers.projections.values()],
+        readers.dtype or step.backend.dtype,
+    )
+    if not weights or (readers.split and step.by_token):
         normed, total = rms_norm(step.backend, x, residual, gain, eps, readers.forms(step))
-        return Projected({}, dtype, normed), total
+        return project(step, normed, readers), total
     fused = norm_linear(
         step.backend, x, residual, gain, eps, weights, dtype, readers.forms(step) if readers.others else None
     )
     return Projected(dict(zip(readers.projections, fused.partials, strict=True)), dtype, fused.normed), fused.total
 
 
-def _in_force(step: Step, weights: Iterable[Matrix]) -> list[Matrix]:
-    windows = step.runtime.ptpc if step.has_prompts else PTPCWindows()
-    return [
-        each.copy if isinstance(each, MatrixWithCopy) and step.tokens in getattr(windows, each.stage) else each
-        for each in weights
-    ]
+def in_force(step: Step, weight: Matrix) -> Matrix:
+    """The weight, or its copy in a step that is to read that."""
+    if not isinstance(weight, MatrixWithCopy) or not step.has_prompts:
+        return weight
+    applies = step.by_token if weight.use == "whole" else step.tokens in getattr(step.runtime.ptpc, weight.use)
+    return weight.copy if applies else weight

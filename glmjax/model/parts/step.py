@@ -6,13 +6,15 @@ from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int32, Shaped
 
 from glmjax.model.config import ModelConfig
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.runtime import Runtime
 from glmjax.parallel.layout import Axis, Layout
+from glmjax.parallel.token_shares import TokenShares
 from pallas_kernels.arrays.history import Spans
+from pallas_kernels.arrays.padding import pad_rows
 from pallas_kernels.arrays.paging import Rows
 from pallas_kernels.arrays.rope import Rotary
 from pallas_kernels.attention.attend import AttentionMetadata
@@ -39,8 +41,11 @@ class Partial:
 
 @dataclass(frozen=True)
 class Step:
+    """Under `prompt_tokens`, a device keeps the residual of its own share of a prompt step, and attends for those."""
+
     runtime: Runtime
-    rows: Rows
+    shares: TokenShares
+    rows: Rows  # of all tokens, in the order of `shares`
     spans: Spans
     attention: AttentionMetadata
     kda: KDAMetadata | None
@@ -57,15 +62,20 @@ class Step:
         ahead: Int32[Array, ""] | None = None,
     ) -> "Step":
         """With `ahead`, RoPE takes the tokens to stand that much later. Nothing would read them, so none is cached."""
-        backend, rows, spans, theta = runtime.backend, batch.rows(), batch.spans(), config.rope_theta
+        backend, shares, theta = runtime.backend, _deal(config, runtime, batch), config.rope_theta
+        batch = batch.with_tokens(pad_rows(batch.token_ids, shares.peers.count * shares.run))
+        rows, spans = batch.rows(), batch.spans()
+        rows = replace(rows, sequences=shares.dealt(rows.sequences), lengths=shares.dealt(rows.lengths))
         positions = rows.lengths - 1 + (0 if ahead is None else ahead)
         rotary = None if theta is None else Rotary.at(positions, config.qk_rope_head_dim, theta)
         heads = config.num_attention_heads // runtime.layout.ways("heads")
         attention = AttentionMetadata.of(backend, rows, spans, rotary, heads, config.index_kpool)
+        if shares.peers.count > 1:
+            attention = attention.for_queries(shares.own)
         if ahead is not None:
             attention = attention._replace(slots=jnp.full_like(attention.slots, -1))
         kda = KDAMetadata.of(backend, rows, spans, recurrent) if recurrent else None
-        return cls(runtime, rows, spans, attention, kda, batch.decoding_rows)
+        return cls(runtime, shares, rows, spans, attention, kda, batch.decoding_rows)
 
     @property
     def tokens(self) -> int:
@@ -83,8 +93,22 @@ class Step:
     def has_prompts(self) -> bool:
         return self.rows.per_sequence is None
 
-    def all_reduce(self, output: Partial) -> Float[Array, "tokens hidden"]:
-        """Sums a block's output over the devices that split it and hold the same tokens."""
+    @property
+    def by_token(self) -> bool:
+        return self.shares.peers.count > 1
+
+    @property
+    def attention_axis(self) -> Axis | None:
+        return None if self.by_token else "heads"
+
+    def own(self, rows: Shaped[Array, "tokens ..."]) -> Shaped[Array, "own_tokens ..."]:
+        """This device's rows of an array in the batch's order."""
+        return self.shares.own(self.shares.dealt(rows))
+
+    def reduce(self, output: Partial) -> Float[Array, "own_tokens hidden"]:
+        """Sums a block's output over the devices that split it and hold the same sequences."""
+        if self.by_token and output.axis:
+            return self.shares.peers.scatter_sum(output.share)
         partial, peers, quick = output.share, self.layout.peers(output.axis, without="sequences"), self.layout.quick
         if quick and peers.count > 1 and self.has_prompts and partial.size * partial.dtype.itemsize >= quick.min_bytes:
             total = peers.quick_sum(self.backend, partial, quick.bits)
@@ -101,7 +125,7 @@ class Step:
         self, select: Callable[[IndexQueries, Rows], Array], queries: IndexQueries, rows: Rows
     ) -> Int32[Array, "tokens selected"]:
         """Devices share a prompt's queries. For the few of a decoding step, an exchange costs more than it saves."""
-        return self.layout.peers("index_queries" if self.has_prompts else None).share_rows(
+        return self.layout.peers("index_queries" if self.has_prompts and not self.by_token else None).share_rows(
             lambda own, sequences, lengths: select(own, replace(rows, sequences=sequences, lengths=lengths)),
             (queries, rows.sequences, rows.lengths),
             _QUERY_RUN,
@@ -110,3 +134,12 @@ class Step:
     def observe(self, name: str, layer: Layer, value: Array) -> None:
         if self.observer is not None:
             self.observer(name, layer.entry, value)
+
+
+def _deal(config: ModelConfig, runtime: Runtime, batch: Batch) -> TokenShares:
+    peers, tokens = runtime.layout.peers("prompt_tokens"), len(batch.token_ids)
+    if peers.count == 1 or batch.per_sequence or tokens < runtime.backend.tiles("split_prompts")["from_tokens"]:
+        return TokenShares(runtime.layout.peers(None), tokens)
+    # KDA and pooled keys read tokens in their order, so each device then gets a single run.
+    in_order, each = config.kda or config.index_kpool > 1, -(-tokens // peers.count)
+    return TokenShares(peers, each if in_order else min(_QUERY_RUN, each))

@@ -58,10 +58,10 @@ def _parameter(spec: TensorSpec) -> nnx.Param:
 
 @dataclass(frozen=True)
 class MatrixWithCopy(Matrix):
-    """Prompt steps within the PTPC window of `stage` read the copy."""
+    """Some prompt steps read the copy."""
 
     copy: Matrix
-    stage: str
+    use: str  # "whole", or one of the PTPC windows
 
 
 class Linear(nnx.Module):
@@ -70,12 +70,12 @@ class Linear(nnx.Module):
         self.weight = _parameter(weight)
         self.scales = None if scales is None else _parameter(scales)
         self.format = weight.format
-        self.copy: Any = nnx.data(None)  # PTPC's
+        self.copy: Any = nnx.data(None)  # one of those in copies.py
 
     def at(self, layer: Layer) -> Matrix:
         scales = None if self.scales is None else self.scales.get_value()
         parts = self.weight.get_value(), scales, self.format, layer
-        return MatrixWithCopy(*parts, self.copy.at(layer), self.copy.stage) if self.copy else Matrix(*parts)
+        return MatrixWithCopy(*parts, self.copy.at(layer), self.copy.use) if self.copy else Matrix(*parts)
 
 
 class Gain(nnx.Module):

@@ -23,7 +23,7 @@ from glmjax.model.decoder import Decoder
 from glmjax.model.moe import MixtureOfExperts
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
-from glmjax.model.parts.ptpc import copied_weights
+from glmjax.model.parts.copies import copied_weights
 from glmjax.model.parts.step import Observer
 from glmjax.tools.bench.inputs import random_batch, with_random_pages
 from glmjax.tools.bench.timing import Profile, copy_bandwidth, kernel_profiles, wall_seconds

@@ -17,7 +17,7 @@ from glmjax.model.attention import SparseAttention
 from glmjax.model.decoder import Decoder
 from glmjax.model.kda import DeltaAttention
 from glmjax.model.moe import MixtureOfExperts
-from glmjax.model.parts.ptpc import declare_copies
+from glmjax.model.parts.copies import declare_ptpc_copies
 from glmjax.model.parts.runtime import PTPCWindows, Runtime
 from glmjax.tools.tune.search import NOISE, climb, measure, with_rules
 from glmjax.tools.tune.trial import Trial
@@ -34,7 +34,7 @@ class Tuning:
         one_layer = jax.tree.map(lambda spec: replace(spec, shape=(1, *spec.shape[1:])), declared)
         for stack in one_layer.stacks.values():
             if isinstance(stack, DeltaAttention):
-                declare_copies(stack, PTPCWindows(_ALWAYS, _ALWAYS), declared.runtime.backend.fp8)
+                declare_ptpc_copies(stack, PTPCWindows(_ALWAYS, _ALWAYS), declared.runtime.backend.fp8)
         self._model, self._sizes, self._context, self._path = with_random_weights(one_layer), sizes, context, path
         self._runtime = replace(declared.runtime, ptpc=PTPCWindows())
         self._kept = {_place(rule): rule for rule in under_file(TileTable(()), path).rules} if path.exists() else {}
@@ -44,6 +44,7 @@ class Tuning:
     def run(self, kinds: Sequence[str], shapes: Sequence[StepShape], rounds: int) -> Iterator[str]:
         """Yields a line for each result."""
         prompts = [shape for shape in shapes if shape.per_sequence is None]
+        may_be_dense = prompts if self._runtime.layout.ways("prompt_tokens") == 1 else []
         for name, stack in self._model.stacks.items():
             if name.rpartition("_")[0] not in kinds:
                 continue
@@ -51,13 +52,13 @@ class Tuning:
                 yield from self._tune(name, shape, rounds)
                 if isinstance(stack, DeltaAttention) and shape in prompts:
                     yield from self._tune(name, shape, rounds, ptpc=True)
-                if isinstance(stack, SparseAttention) and shape in prompts:
+                if isinstance(stack, SparseAttention) and shape in may_be_dense:
                     yield from self._tune(name, shape, rounds, dense=True)
             if isinstance(stack, MixtureOfExperts) and not stack.experts.shared and self._runtime.fusion == "auto":
                 yield self._find_fusion(name, stack.experts.routed.gate_proj.format.bits, shapes)
             if isinstance(stack, DeltaAttention):
                 yield from self._find_ptpc(name, prompts)
-            if isinstance(stack, SparseAttention) and prompts:
+            if isinstance(stack, SparseAttention) and may_be_dense:
                 yield from self._find_dense(name, prompts)
 
     def _tune(
@@ -69,7 +70,7 @@ class Tuning:
         runtime = replace(runtime, ptpc=PTPCWindows(_ALWAYS, _ALWAYS) if ptpc else PTPCWindows())
         if runtime.fusion == "auto":
             runtime = replace(runtime, fusion="on")
-        used = [rule for rule in trial.rules_used(runtime) if rule.operation != "dense_prompts"]
+        used = [rule for rule in trial.rules_used(runtime) if rule.operation not in ("dense_prompts", "split_prompts")]
         if rules := [rule for rule in used if _place(rule) not in self._done]:
             found = climb(trial, runtime, rules, rounds)
             self._keep(found.rules)

@@ -104,8 +104,8 @@ class Trial:
         first, attends = Layer.at(0), isinstance(block, SparseAttention)
         at = Entries(first, first, first, IndexerLayer(indexer, first, first))
         state = State(cache, step.attention.empty_selection(config.index_topk))
-        residual, state = run_block(block, step, at, Residual.start(x, config.hyper), state)
-        return (step.all_reduce(residual.update), state.selection.slots if attends else None), state.cache
+        residual, state = run_block(block, step, at, Residual.start(step.own(x), config.hyper), state)
+        return (step.reduce(residual.update), state.selection.slots if attends else None), state.cache
 
 
 def _abstract(array: Array) -> jax.ShapeDtypeStruct:
