@@ -115,9 +115,12 @@ def with_random_weights(declared: Decoder) -> Decoder:
     if declared.runtime.layout.ways("moe_tokens") > 1:
         _log.warning("copies stand in for the other ranks' tokens, so fewer experts are touched than would be")
 
+    # Attention averages over tokens. With all heads at full gain, tokens would soon be alike and route alike.
+    o_gain = declared.runtime.layout.ways("prompt_tokens") ** -0.5
+
     def make(specs: list[TensorSpec]) -> list[Array]:
         return compiling.jit(
-            lambda: [_random_stack(spec, seed) for seed, spec in enumerate(specs)],
+            lambda: [_random_stack(spec, seed, o_gain) for seed, spec in enumerate(specs)],
             declared.runtime,
             out_shardings=[declared.runtime.layout.sharding(*spec.axes) for spec in specs],
         )()
@@ -135,18 +138,19 @@ def uniform_noise(shape: tuple[int, ...], seed: int) -> Float[Array, "..."]:
     return (state >> 8).astype(jnp.float32) * 2.0**-23 - 1
 
 
-def _random_stack(spec: TensorSpec, seed: int) -> Shaped[Array, "layers ..."]:
+def _random_stack(spec: TensorSpec, seed: int, o_gain: float) -> Shaped[Array, "layers ..."]:
     """Every projection keeps its input's scale, so the stream stays finite and tokens differ enough to route apart."""
     noise, name = uniform_noise(spec.shape, seed), spec.names.flat[0]
+    gain = o_gain if ".o_proj." in name else 1
     if spec.format is None:
         return 0.01 * noise if name.endswith(("bias", "A_log", "_base")) else 1 + 0.1 * noise
     if spec.format.packed and spec.scale_copies:  # the sixteen codes have a mean square of 8.6
-        exponent = -math.log2(8.6 * spec.tensor_shape[1] * fp4.GROUP) / 2
+        exponent = -math.log2(8.6 * spec.tensor_shape[1] * fp4.GROUP / gain**2) / 2
         return jnp.rint(127 + exponent + noise / 2).astype(jnp.uint8)
     if spec.format.packed:
         return (128 * (1 + noise)).astype(jnp.uint8)
     if spec.scale_copies:
         inputs = spec.tensor_shape[1] * SCALE_BLOCK[1]
-        return (1 + 0.1 * noise) * (3 / inputs) ** 0.5 / _FP8_RANGE
+        return gain * (1 + 0.1 * noise) * (3 / inputs) ** 0.5 / _FP8_RANGE
     inputs = 1 if "embed_tokens" in name else spec.tensor_shape[1]
-    return to_storage(noise * (_FP8_RANGE if spec.format.block else (3 / inputs) ** 0.5), spec.format.dtype)
+    return to_storage(noise * (_FP8_RANGE if spec.format.block else gain * (3 / inputs) ** 0.5), spec.format.dtype)

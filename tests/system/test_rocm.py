@@ -120,8 +120,8 @@ def test_doctor_passes_nothing_where_no_kernel_runs_and_still_reports(machine):
     assert "FAILED: collectives, command buffers, kernels" in report and report.count("decode, batch 2") == 2
     calls = machine.log.new_calls()
     assert {call.details for call in calls if call.function == "ncclAllReduce"} == {
-        f"{2**22} values",
-        f"{2**25} values",
+        f"{2**22} bytes",
+        f"{2**25} bytes",
     }
 
 
@@ -170,3 +170,10 @@ def test_xla_would_recompute_if_it_were_let(machine):
 def test_every_step_shape_of_a_full_size_model_launches(machine, name):
     census = machine.census(MODELS[name], "--every-shape")
     assert len(census["kernels"]) > 15 and census["recomputed"] == []
+
+
+@pytest.mark.parametrize("sharding", ["tp8", pytest.param("tp8-heads", marks=pytest.mark.slow)])
+def test_the_compiled_prompt_step_asks_rccl_for_what_bench_counts(machine, sharding):
+    options = {"shape": "glm-5.3", "layers": 11, "sharding": sharding, "max_num_batched_tokens": 2048}
+    found = json.loads(machine.run("tests.rigs.rocm.traffic", json.dumps(options), gib=288).stdout)
+    assert found["faults"] == [] and found["rccl"] == found["counted"]

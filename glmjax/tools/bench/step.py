@@ -18,6 +18,8 @@ from glmjax.engine.setup import Setup
 from glmjax.engine.sizing import bytes_per_page, bytes_per_state, scratch_bytes
 from glmjax.errors import InputError
 from glmjax.io.progress import item_progress
+from glmjax.loading import synthetic
+from glmjax.loading.checkpoints import without_devices
 from glmjax.machine import compiling
 from glmjax.model.decoder import Decoder
 from glmjax.model.moe import MixtureOfExperts
@@ -25,6 +27,7 @@ from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
 from glmjax.model.parts.copies import copied_weights
 from glmjax.model.parts.step import Observer
+from glmjax.parallel.traffic import Traffic
 from glmjax.tools.bench.inputs import random_batch, with_random_pages
 from glmjax.tools.bench.timing import Profile, copy_bandwidth, kernel_profiles, wall_seconds
 from pallas_kernels.arrays.paging import PAGE_SIZE
@@ -40,6 +43,7 @@ class StepTiming:
     scratch_bytes: int
     experts_touched: float | None  # in an MoE layer, on average: if routing collapsed, the time would flatter
     profile: Profile | None
+    traffic: Traffic | None = None  # of the same step on all the sharding's devices
 
 
 Measured = tuple[float, list[StepTiming]]  # the copy bandwidth, and each step's timing
@@ -84,6 +88,11 @@ def prepare_steps(
             programs[key] = program
             advance(1)
 
+    whole = setup.declared
+    if setup.options.shape:
+        whole = synthetic.declare(setup.options, None, without_devices, mtp=False)
+    traffic = {name: traffic_of(whole, batch) for name, batch in batches.items()}
+
     def measure() -> Measured:
         bandwidth, loaded = copy_bandwidth(), setup.load_model()
         bench.fill(loaded)
@@ -103,6 +112,7 @@ def prepare_steps(
                 scratch_bytes=programs[name, "timed"].scratch_bytes,
                 experts_touched=touched.get(name),
                 profile=profiles.get(name),
+                traffic=traffic[name],
             )
             for name, batch in batches.items()
         ]
@@ -116,6 +126,14 @@ def bare_step(
     hidden, cache = model(batch, cache, observer)
     logits = model.logits(hidden[batch.last_rows])
     return (logits.argmax(axis=1), jnp.isfinite(logits).all()), cache
+
+
+def traffic_of(declared: Decoder, batch: Batch) -> Traffic:
+    """Of the bare step, where each data-parallel rank has this batch."""
+    model, batch = declared.with_shapes(), jax.tree.map(lambda part: jnp.concatenate([part] * declared.ranks), batch)
+    cache = jax.eval_shape(lambda: model.new_cache(1))
+    program = jax.make_jaxpr(bare_step)(model, replace(batch, ranks=declared.ranks), cache)
+    return Traffic.of(program.jaxpr, dict(model.runtime.layout.sizes))
 
 
 class _Program(NamedTuple):

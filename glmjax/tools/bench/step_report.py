@@ -15,6 +15,9 @@ def step_report(timings: Sequence[StepTiming], layers: int) -> Iterator[str]:
         floor = f"{row.floor_seconds * 1e3:11.2f}{row.floor_seconds / row.seconds:10.0%}"
         experts = f"{row.experts_touched:9.1f}" if row.experts_touched else ""
         yield f"{row.name:24}{row.seconds * 1e3:10.2f}{xla}{floor}{row.scratch_bytes / 1e6:13.1f}{experts}"
+    if exchanges := [(row.name, row.traffic) for row in timings if row.traffic and row.traffic.calls]:
+        yield f"\n{'on all devices':24}{'collectives':>12}{'MB sent by each':>18}"
+        yield from (f"{name:24}{calls:12}{sent / 1e6:18.1f}" for name, (calls, sent) in exchanges)
     for row in timings:
         if row.profile:
             seconds, launches = row.profile

@@ -23,9 +23,10 @@ int ncclGetUniqueId(UniqueId *id) {
   return ANSWER(id, (UniqueId){{++made}});
 }
 
-#define COMMUNICATES                           \
-  {                                            \
-    return QUEUE(stream, "%zu values", count); \
+static const int BYTES_OF_TYPE[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};  // by ncclDataType_t
+#define COMMUNICATES                                                \
+  {                                                                 \
+    return QUEUE(stream, "%zu bytes", count * BYTES_OF_TYPE[type]); \
   }
 int ncclAllReduce(void *from, void *to, size_t count, int type, int op, long group, hipStream_t stream) COMMUNICATES;
 int ncclReduceScatter(void *from, void *to, size_t count, int type, int op, long group,
