@@ -174,7 +174,8 @@ def _absorb(
     columns = first_column + tl.arange(0, BLOCK_N)[None, :]
     entry = matrix_entry(kv_b)
     absorbed = tl.zeros((source.shape[0], BLOCK_N), tl.float32)
-    STEP: tl.constexpr = triton.next_power_of_2(NOPE) if source.shape[0] == 1 else 64
+    # Few tokens are bound by latency, and each further step would wait for memory again.
+    STEP: tl.constexpr = max(triton.next_power_of_2(NOPE), 16) if source.shape[0] <= 16 else 64
     for first in tl.static_range(0, NOPE, STEP):
         dims = first + tl.arange(0, STEP)
         outputs = first_output + tl.minimum(dims, NOPE - 1)
@@ -186,7 +187,7 @@ def _absorb(
         if source.shape[0] == 1:
             absorbed = tl.sum(tl.trans(query).to(tl.float32) * weights.to(tl.float32), 0, keep_dims=True)
         else:
-            absorbed = tl.dot(query, weights.to(tl.bfloat16), absorbed)
+            absorbed = tl.dot(query, weights.to(tl.float32).to(tl.bfloat16), absorbed)
     tl.store(target + columns, absorbed, columns < kv_b.INPUTS)
 
 

@@ -43,7 +43,7 @@ def _triton(
     grid = heads * triton.cdiv(head_width, block_n), triton.cdiv(tokens, tiles["block_m"])
     results = launch(backend, expand_values_kernel, grid, tiles)(
         mixed=Activations(mixed.reshape(-1, latent)).ref(backend),
-        kv_b=kv_b.ref(),
+        kv_b=kv_b.ref(tiles),
         skipped=skipped,
         out=forms.in_tiles_of(block_n).in_tiles_of(head_width).outputs(backend, tokens, heads * head_width),
         tokens=np.int32(tokens),

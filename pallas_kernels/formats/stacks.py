@@ -119,6 +119,7 @@ class MatrixRef(NamedTuple):
     SCALE_INPUTS: int
     STEP: int  # inputs to multiply at a time; in FP8 they lie in one scale block
     PACKED: bool
+    SLICES: int  # steps that a program multiplies side by side
 
 
 @dataclass(frozen=True)
@@ -163,7 +164,8 @@ class Matrix:
         data = Typed(self.stack, np.uint8 if packed else dtype)
         step = (tiles or {}).get("block_k", 128) if packed else min(columns, 128 // dtype.itemsize)
         sizes = self.experts, self.outputs, self.inputs
-        return MatrixRef(data, self.scales, self.layer, *sizes, rows, columns, step, packed)
+        slices = 1 if packed or step < 32 else (tiles or {}).get("slices", 1)  # those formats have loops of their own
+        return MatrixRef(data, self.scales, self.layer, *sizes, rows, columns, step, packed, slices)
 
 
 def apply_scales(
@@ -196,6 +198,13 @@ def scale_rows(matrix: MatrixRef, entry: tl.tensor, outputs: tl.tensor) -> tl.te
     ROWS: tl.constexpr = (matrix.OUTPUTS + matrix.SCALE_OUTPUTS - 1) // matrix.SCALE_OUTPUTS
     COLUMNS: tl.constexpr = (matrix.INPUTS + matrix.SCALE_INPUTS - 1) // matrix.SCALE_INPUTS
     return matrix.scales + entry * (ROWS * COLUMNS) + outputs // matrix.SCALE_OUTPUTS * COLUMNS
+
+
+@triton.jit
+def share_of_steps(weight: MatrixRef, split: tl.tensor, SPLITS: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
+    """A split's first step and its end. With slices, that many steps count as one."""
+    STEPS: tl.constexpr = (weight.INPUTS - 1) // (weight.STEP * weight.SLICES) + 1
+    return split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The inner loop of every projection: a tile of activations times a tile of weights, in any weight format.
 
 With fewer than 64 tokens a tile is accumulated transposed, so the weights fill the long side of the matrix instruction.
-A tile of one token is left to `matvec`.
+A tile of one token is left to `matvec`, and one with slices to `sliced`.
 """
 
 import jax
@@ -12,9 +12,10 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats.activations import Activations, ActivationsRef, input_scales, quantize_rows
-from pallas_kernels.formats.stacks import Matrix, MatrixRef, matrix_rows, scale_column, scale_rows
+from pallas_kernels.formats.stacks import Matrix, MatrixRef, matrix_rows, scale_column, scale_rows, share_of_steps
 from pallas_kernels.linear.matmul_fp4 import load_fp4_inputs, multiply_add_fp4
 from pallas_kernels.linear.matvec import row_terms
+from pallas_kernels.linear.sliced import project_sliced
 
 
 def contract(subscripts: str, a: Float[Array, "..."], b: Float[Array, "..."]) -> Float[Array, "..."]:
@@ -131,12 +132,6 @@ def _multiply_add(
 
 
 @triton.jit
-def share_of_steps(weight: MatrixRef, split: tl.tensor, SPLITS: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
-    STEPS: tl.constexpr = (weight.INPUTS + weight.STEP - 1) // weight.STEP
-    return split * STEPS // SPLITS, (split + 1) * STEPS // SPLITS
-
-
-@triton.jit
 def project(
     x: ActivationsRef,
     rows: tl.tensor,
@@ -155,6 +150,10 @@ def project(
     tl.static_assert(SPLITS == 1 or rows.shape[0] > 1)
     if rows.shape[0] == 1:
         return tl.sum(row_terms(x, rows, weight, entry, first_output, BLOCK_N, QUANTIZE, ALIGNED), 2)
+    elif weight.SLICES > 1:
+        return project_sliced(
+            x, rows, live, weight, None, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS, QUANTIZE, ALIGNED
+        )[0]
     else:
         start, stop = share_of_steps(weight, split, SPLITS)
         accumulator = new_accumulator(weight, rows.shape[0], BLOCK_N)

@@ -119,8 +119,8 @@ def expert_down_kernel(
     RUN: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    expert, places, live, count = load_block(groups, tl.program_id(1), BLOCK_M)
-    if count == 0:
+    expert, places, live, empty = load_block(groups, tl.program_id(1), BLOCK_M)
+    if empty:
         return
     assignments = load_assignments(groups, places, live).to(tl.int64)
     entry = matrix_entry(down, expert)

@@ -4,7 +4,8 @@ An expert's first block is `min(start, start // block_size + expert)`, where `st
 experts. That leaves room for every run, and each expert can work it out alone: one launch, no atomics, a fixed order.
 The price is some empty blocks, whose programs return at once.
 
-With a block size of 1 there is nothing to sort and no launch: each assignment is a block, and keeps its place.
+A few tokens need no sort and no launch. Each assignment keeps its place and has a block. With a block size of 1, that
+holds it alone. A larger block has a row for each token, and an expert's first block finds and takes all its assignments.
 """
 
 from collections.abc import Callable
@@ -23,6 +24,8 @@ from pallas_kernels.formats.stacks import Matrix
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.operation import operation
 
+_NOWHERE = tl.constexpr(2**30)
+
 
 class GroupsRef(NamedTuple):
     """`Groups` as kernels see them."""
@@ -30,6 +33,7 @@ class GroupsRef(NamedTuple):
     order: Any
     blocks: Any
     PER_TOKEN: int
+    TOKENS: int = 0  # if they are unsorted
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,10 @@ class Groups:
         return self.blocks.shape[0]
 
     def ref(self) -> GroupsRef:
+        if self.blocks.shape[1] > 1:
+            return GroupsRef(self.order, self.blocks, self.per_token)
         # Unsorted, the order is not read, and passing it would cost the launch that makes it.
-        return GroupsRef(self.order if self.block_size > 1 else self.blocks, self.blocks, self.per_token)
+        return GroupsRef(self.blocks, self.blocks, self.per_token, self.block_count // self.per_token)
 
 
 @operation
@@ -58,8 +64,8 @@ def group_by_expert(backend: Backend, experts: Int32[Array, "tokens per_token"],
 def _triton(backend: Backend, experts: Int32[Array, "tokens per_token"], weights: Matrix) -> Groups:
     (tokens, per_token), expert_count = experts.shape, weights.experts
     tiles = backend.tiles("group_by_expert", tokens=tokens, weight_bits=weights.format.bits)
-    if tiles["block_m"] == 1:
-        return Groups(jnp.arange(experts.size), experts.reshape(-1, 1), 1, per_token)
+    if tiles["block_m"] == 1 or "scan" not in tiles:
+        return Groups(jnp.arange(experts.size), experts.reshape(-1, 1), tiles["block_m"], per_token)
     block_count = _block_count(experts.size, expert_count, tiles["block_m"])
     out = launch(backend, group_kernel, (expert_count,), tiles)(
         experts=experts,
@@ -105,19 +111,39 @@ def map_blocks(
 
 @triton.jit
 def load_block(groups: GroupsRef, block: tl.tensor, BLOCK_M: tl.constexpr) -> "tuple[tl.tensor, ...]":
-    """A block's expert, its places, which of those are real, and how many are."""
-    if BLOCK_M == 1:
-        expert, first = tl.load(groups.blocks + block), block
-        count = (expert >= 0).to(tl.int32)
-    else:
+    """A block's expert, its places, which of those are real, and whether it is empty."""
+    rows = tl.arange(0, BLOCK_M)
+    if groups.TOKENS == 0:
         entry = groups.blocks + 3 * block
         expert, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    return expert, first + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_M) < count, count
+        return expert, first + rows, rows < count, count == 0
+    elif BLOCK_M == 1:
+        expert = tl.load(groups.blocks + block)
+        return expert, block + rows, rows < (expert >= 0).to(tl.int32), expert < 0
+    else:
+        # Rank by rank, so that the shared expert's empty blocks come last and leave no holes in the first wave.
+        own = block % groups.TOKENS * groups.PER_TOKEN + block // groups.TOKENS
+        ranks = tl.arange(0, triton.next_power_of_2(groups.PER_TOKEN))[None, :]
+        every, real = (
+            rows[:, None] * groups.PER_TOKEN + ranks,
+            (rows[:, None] < groups.TOKENS) & (ranks < groups.PER_TOKEN),
+        )
+        expert, experts = tl.load(groups.blocks + own), tl.load(groups.blocks + every, real, -1)
+        places = tl.min(tl.where(experts == expert, every, _NOWHERE), 1)
+        return expert, places, places < _NOWHERE, (expert < 0) | (tl.min(places) < own)
 
 
 @triton.jit
 def load_assignments(groups: GroupsRef, places: tl.tensor, live: tl.tensor) -> tl.tensor:
-    return places if places.shape[0] == 1 else tl.load(groups.order + places, live, 0)
+    return tl.load(groups.order + places, live, 0) if groups.TOKENS == 0 else places
+
+
+@triton.jit
+def load_tokens(groups: GroupsRef, places: tl.tensor, live: tl.tensor) -> tl.tensor:
+    if groups.TOKENS == 0 or places.shape[0] == 1:
+        return load_assignments(groups, places, live) // groups.PER_TOKEN
+    else:
+        return tl.arange(0, places.shape[0])
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import FLOAT32, Backend
 from pallas_kernels.formats.activations import Activations, ActivationsRef, Forms, store_activations
-from pallas_kernels.formats.stacks import Matrix, MatrixRef, matrix_entry
+from pallas_kernels.formats.stacks import Matrix, MatrixRef, matrix_entry, share_of_steps
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.linear.matmul import (
     accumulated,
@@ -18,11 +18,11 @@ from pallas_kernels.linear.matmul import (
     multiply_add,
     new_accumulator,
     project,
-    share_of_steps,
     store_tile,
 )
 from pallas_kernels.linear.matvec import row_terms
-from pallas_kernels.moe.grouping import Groups, GroupsRef, load_assignments, load_block, map_blocks
+from pallas_kernels.linear.sliced import project_sliced
+from pallas_kernels.moe.grouping import Groups, GroupsRef, load_block, load_tokens, map_blocks
 from pallas_kernels.operation import operation
 from pallas_kernels.tiles import Tiles
 
@@ -127,10 +127,10 @@ def swiglu_kernel(
         places = tl.program_id(1) * BLOCK_M + tl.arange(0, BLOCK_M)
         rows, live = places, places < tokens
     else:
-        expert, places, live, count = load_block(groups, tl.program_id(1), BLOCK_M)
-        if count == 0:
+        expert, places, live, empty = load_block(groups, tl.program_id(1), BLOCK_M)
+        if empty:
             return
-        rows = load_assignments(groups, places, live) // groups.PER_TOKEN
+        rows = load_tokens(groups, places, live)
 
     entry = matrix_entry(gate, expert)  # of `up` as well
     if BLOCK_M == 1:
@@ -138,7 +138,12 @@ def swiglu_kernel(
         gated = row_terms(x, rows, gate, entry, first_output, BLOCK_N)
         lifted = row_terms(x, rows, up, entry, first_output, BLOCK_N)
         gated, lifted = tl.sum(gated, 2), tl.sum(lifted, 2)
-    elif gate.data.dtype == up.data.dtype:  # one pass over x serves both
+    elif gate.data.dtype != up.data.dtype:  # each reads its own form of x
+        gated = project(x, rows, live, gate, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS)
+        lifted = project(x, rows, live, up, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS)
+    elif gate.SLICES > 1:
+        gated, lifted = project_sliced(x, rows, live, gate, up, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS)
+    else:
         gated, lifted = new_accumulator(gate, BLOCK_M, BLOCK_N), new_accumulator(up, BLOCK_M, BLOCK_N)
         start, stop = share_of_steps(gate, split, SPLITS)
         for step in tl.range(start, stop, num_stages=NUM_STAGES):
@@ -146,9 +151,6 @@ def swiglu_kernel(
             gated = multiply_add(gated, a, a_scales, gate, entry, first_output, step)
             lifted = multiply_add(lifted, a, a_scales, up, entry, first_output, step)
         gated, lifted = accumulated(gated, gate, BLOCK_M), accumulated(lifted, up, BLOCK_M)
-    else:
-        gated = project(x, rows, live, gate, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS)
-        lifted = project(x, rows, live, up, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS)
 
     if SPLITS == 1:
         if LIMIT is not None:

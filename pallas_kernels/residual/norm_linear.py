@@ -1,6 +1,7 @@
-"""RMSNorm and the projections that read it. For a single token they share a launch.
+"""RMSNorm and the projections that read it. For a few tokens they can share a launch.
 
-Each program then works the norm out for itself while it waits for its weights, and one more writes it for others.
+Each program then works one token's norm out while it waits for its weights, and one more writes it for others.
+Every token reads the weights again, from the L2 cache, so beyond one token this pays only for a small matrix.
 """
 
 import itertools
@@ -59,23 +60,24 @@ def _triton(
 ) -> NormLinear:
     tokens, width = x.shape
     in_blocks = not any(weight.format.packed or weight.format.input_group == WHOLE for weight in weights)
-    if tokens > 1 or width > _MOST_INPUTS or not in_blocks:  # in two launches
+    bits, outputs = min(weight.format.bits for weight in weights), sum(weight.outputs for weight in weights)
+    most_tokens = backend.tiles("fuse_norm", outputs=outputs, inputs=width)["to_tokens"]
+    if tokens > most_tokens or width > _MOST_INPUTS or not in_blocks:  # in two launches
         return norm_linear.reference(backend, x, residual, gain, eps, weights, dtype, forms)
 
-    bits, outputs = min(weight.format.bits for weight in weights), sum(weight.outputs for weight in weights)
-    tiles = backend.tiles("norm_linear", outputs=outputs, inputs=width, weight_bits=bits)
+    tiles = backend.tiles("norm_linear", tokens=tokens, outputs=outputs, inputs=width, weight_bits=bits)
     # A program holds as many bytes of any matrix, so fewer tiles of a wider type.
     runs = [max(tiles["run"] * bits // weight.format.bits, 1) for weight in weights]
     counts = [triton.cdiv(weight.outputs, run * tiles["block_n"]) for weight, run in zip(weights, runs, strict=True)]
     first_programs = tuple(itertools.accumulate(counts, initial=int(residual is not None or forms is not None)))
-    results = launch(backend, norm_linear_kernel, (first_programs[-1],), tiles)(
+    results = launch(backend, norm_linear_kernel, (first_programs[-1], tokens), tiles)(
         x=x,
         residual=residual,
         gain=gain,
         weights=tuple(weight.ref() for weight in weights),
-        outs=tuple(Output((1, 1, weight.outputs), dtype) for weight in weights),
+        outs=tuple(Output((1, tokens, weight.outputs), dtype) for weight in weights),
         total=None if residual is None else Output(x.shape, x.dtype),
-        normed=(forms or Forms(wide=False)).outputs(backend, 1, width),
+        normed=(forms or Forms(wide=False)).outputs(backend, tokens, width),
         EPS=eps,
         FIRST_PROGRAMS=first_programs,
         RUNS=tuple(tuple(range(run)) for run in runs),
@@ -100,13 +102,15 @@ def norm_linear_kernel(
     CHUNKS: "tuple[int, ...]",
     BLOCK_N: tl.constexpr,
 ) -> None:
-    program = tl.program_id(0)
+    program, token = tl.program_id(0), tl.program_id(1)
     if FIRST_PROGRAMS[0] > 0 and program == 0:
-        store_norm(x, residual, gain, total, normed, 0, EPS)
+        store_norm(x, residual, gain, total, normed, token, EPS)
     for i in tl.static_range(len(outs)):
         if (program >= FIRST_PROGRAMS[i]) & (program < FIRST_PROGRAMS[i + 1]):
             first = (program - FIRST_PROGRAMS[i]) * len(RUNS[i]) * BLOCK_N
-            _project_norm(x, residual, gain, weights[i], outs[i], first, EPS, normed.FP8_MAX, RUNS[i], CHUNKS, BLOCK_N)
+            _project_norm(
+                x, residual, gain, token, weights[i], outs[i], first, EPS, normed.FP8_MAX, RUNS[i], CHUNKS, BLOCK_N
+            )
 
 
 @triton.jit
@@ -114,6 +118,7 @@ def _project_norm(
     x: tl.tensor,
     residual: tl.tensor,
     gain: Vector,
+    token: tl.tensor,
     weight: MatrixRef,
     out: tl.tensor,
     first_output: tl.tensor,
@@ -125,7 +130,8 @@ def _project_norm(
 ) -> None:
     """RUN numbers this program's tiles of outputs, and CHUNKS has the first input of each chunk."""
     entry, inputs = matrix_entry(weight) + tl.zeros((1,), tl.int64), [chunk_at(weight, first)[1] for first in CHUNKS]
-    values = [add_residual(x, residual, each, each < weight.INPUTS).to(tl.float32) for each in inputs]
+    row = token * weight.INPUTS
+    values = [add_residual(x, residual, row + each, each < weight.INPUTS).to(tl.float32) for each in inputs]
     gains = [load_vector(gain, each, weight.INPUTS) for each in inputs]
     tiles = [[load_weights(weight, entry, first_output + n * BLOCK_N, first, BLOCK_N) for first in CHUNKS] for n in RUN]
 
@@ -140,7 +146,7 @@ def _project_norm(
     for n in tl.static_range(len(RUN)):
         sums = tl.where(runs[:, :, None] == n, _sums_of_warps(tiles[n], normed), sums)
     outputs = first_output + runs * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
-    tl.store(out + outputs, tl.sum(sums, 2), (runs < len(RUN)) & (outputs < weight.OUTPUTS))
+    tl.store(out + token * weight.OUTPUTS + outputs, tl.sum(sums, 2), (runs < len(RUN)) & (outputs < weight.OUTPUTS))
 
 
 @triton.jit

@@ -22,7 +22,8 @@ _GROWING = ("tokens", "programs")  # with the step
 SHAPES = {
     "rms_norm": ("tokens", "width"),
     "linear": ("tokens", "outputs", "inputs", "block_scales", "weight_bits"),
-    "norm_linear": ("outputs", "inputs", "weight_bits"),
+    "fuse_norm": ("outputs", "inputs"),
+    "norm_linear": ("tokens", "outputs", "inputs", "weight_bits"),
     "swiglu": ("tokens", "outputs", "weight_bits"),
     "route": ("tokens",),
     "group_by_expert": ("tokens", "weight_bits"),

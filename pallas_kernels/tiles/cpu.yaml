@@ -3,6 +3,7 @@ format_version: 1
 operations:
   rms_norm: [{num_warps: 1}]
   linear: [{block_m: 32, block_n: 256, splits: 1, num_stages: 1}]
+  fuse_norm: [{to_tokens: 1}]
   norm_linear: [{block_n: 256, run: 1}]
   swiglu: [{block_m: 32, block_n: 128, splits: 1, num_stages: 1}]
   route: [{num_warps: 1}]

@@ -11,6 +11,10 @@ operations:
     - {up_to: {tokens: 16}, block_m: 16, block_n: 16, splits: 1, num_warps: 1, num_stages: 2, matrix_instr_nonkdim: 16}
     - {up_to: {tokens: 256}, block_m: 32, block_n: 32, splits: 1, num_warps: 2, num_stages: 2, matrix_instr_nonkdim: 16}
     - {block_m: 128, block_n: 128, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
+  # Up to this many tokens, a norm shares the launch of its projections.
+  fuse_norm:
+    - {up_to: {outputs: 288}, to_tokens: 6}
+    - {to_tokens: 1}
   norm_linear:
     - {up_to: {outputs: 288}, block_n: 1, run: 1, num_warps: 8}
     - {up_to: {inputs: 2048}, block_n: 8, run: 1, num_warps: 2}

@@ -12,7 +12,12 @@ operations:
     - {up_to: {tokens: 1}, block_m: 1, block_n: 4, splits: 1, num_warps: 4, num_stages: 1}
     - {up_to: {tokens: 64, outputs: 288}, block_m: 16, block_n: 64, splits: 8, num_warps: 4, num_stages: 6}
     - {up_to: {tokens: 512, outputs: 288}, block_m: 64, block_n: 64, splits: 4, num_warps: 4, num_stages: 4}
+    - {at: {weight_bits: 8}, up_to: {tokens: 8, inputs: 2048, outputs: 2048}, block_m: 8, block_n: 16, slices: 16, splits: 1, num_warps: 4, num_stages: 1, maxnreg: 255}
+    - {at: {weight_bits: 8}, up_to: {tokens: 8, outputs: 3072}, block_m: 8, block_n: 8, slices: 16, splits: 1, num_warps: 4, num_stages: 1, maxnreg: 128}
+    - {at: {weight_bits: 8}, up_to: {tokens: 8, inputs: 4096}, block_m: 8, block_n: 16, slices: 8, splits: 1, num_warps: 4, num_stages: 1, maxnreg: 168}
+    - {at: {weight_bits: 8}, up_to: {tokens: 32, inputs: 2048, outputs: 2048}, block_m: 16, block_n: 16, slices: 4, splits: 1, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 16, inputs: 3072}, block_m: 16, block_n: 64, splits: 1, num_warps: 4, num_stages: 6}
+    - {at: {weight_bits: 16}, up_to: {tokens: 8, outputs: 4096}, block_m: 8, block_n: 16, slices: 16, splits: 1, num_warps: 4, num_stages: 1, maxnreg: 255}
     - {up_to: {tokens: 16, outputs: 4096, block_scales: 0}, block_m: 16, block_n: 32, splits: 1, num_warps: 4, num_stages: 12}
     - {up_to: {tokens: 16, outputs: 4096}, block_m: 16, block_n: 64, splits: 6, num_warps: 4, num_stages: 4}
     - {up_to: {tokens: 16}, block_m: 16, block_n: 64, splits: 1, num_warps: 4, num_stages: 6}
@@ -26,8 +31,14 @@ operations:
     - {up_to: {block_scales: 0}, block_m: 256, block_n: 128, splits: 1, num_warps: 8, num_stages: 4}
     - {up_to: {tokens: 512}, block_m: 64, block_n: 128, splits: 1, num_warps: 4, num_stages: 4}
     - {block_m: 128, block_n: 128, halves: 1, splits: 1, num_warps: 4, num_stages: 3}
+  # Up to this many tokens, a norm shares the launch of its projections.
+  fuse_norm:
+    - {up_to: {outputs: 288}, to_tokens: 6}
+    - {up_to: {outputs: 2048, inputs: 2048}, to_tokens: 2}
+    - {to_tokens: 1}
   norm_linear:
-    - {up_to: {outputs: 288}, block_n: 2, run: 1, num_warps: 16}
+    - {up_to: {tokens: 1, outputs: 288}, block_n: 2, run: 1, num_warps: 16}
+    - {up_to: {outputs: 288}, block_n: 4, run: 1, num_warps: 8}
     - {up_to: {inputs: 2048}, block_n: 8, run: 1, num_warps: 4}
     - {up_to: {outputs: 2624, weight_bits: 8}, block_n: 8, run: 1, num_warps: 8, maxnreg: 128}
     - {up_to: {weight_bits: 8}, block_n: 4, run: 3, num_warps: 8, maxnreg: 128}
@@ -44,10 +55,13 @@ operations:
     - {up_to: {tokens: 1}, num_warps: 2}
     - {num_warps: 1}
   group_by_expert:
+    - {up_to: {tokens: 8, weight_bits: 4}, block_m: 8}
     - {up_to: {tokens: 16, weight_bits: 4}, block_m: 8, scan: 256, num_warps: 1}
     - {up_to: {tokens: 128, weight_bits: 4}, block_m: 8, scan: 1024, num_warps: 4}
     - {up_to: {tokens: 1}, block_m: 1}
-    - {up_to: {tokens: 16}, block_m: 16, scan: 256, num_warps: 1}
+    - {up_to: {tokens: 8}, block_m: 8}
+    - {up_to: {tokens: 16}, block_m: 8, scan: 256, num_warps: 1}
+    - {up_to: {tokens: 64}, block_m: 8, scan: 1024, num_warps: 4}
     - {up_to: {tokens: 256}, block_m: 16, scan: 1024, num_warps: 4}
     - {up_to: {tokens: 2048}, block_m: 64, scan: 4096, num_warps: 8}
     - {block_m: 128, scan: 4096, num_warps: 8}
@@ -58,19 +72,20 @@ operations:
     - {up_to: {tokens: 256, weight_bits: 4}, block_n: 64, block_k: 256, splits: 1, num_warps: 4, num_stages: 3}
     - {up_to: {weight_bits: 4}, block_n: 128, splits: 1, num_warps: 8, num_stages: 3}
     - {up_to: {tokens: 1}, block_n: 2, splits: 1, num_warps: 8, num_stages: 1}
-    - {up_to: {tokens: 2}, block_n: 64, splits: 4, num_warps: 4, num_stages: 4}
-    - {up_to: {tokens: 8}, block_n: 64, splits: 1, num_warps: 4, num_stages: 6}
-    - {up_to: {tokens: 16}, block_n: 64, splits: 1, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 32}, block_n: 64, splits: 1, num_warps: 4, num_stages: 4}
-    - {up_to: {tokens: 64}, block_n: 128, splits: 1, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 2}, block_n: 32, slices: 2, splits: 1, num_warps: 2, num_stages: 4}
+    - {up_to: {tokens: 6}, block_n: 32, slices: 2, splits: 1, num_warps: 2, num_stages: 3}
+    - {up_to: {tokens: 8}, block_n: 32, slices: 2, splits: 1, num_warps: 2, num_stages: 4}
+    - {up_to: {tokens: 64}, block_n: 32, slices: 4, splits: 1, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 256}, block_n: 64, splits: 1, num_warps: 4, num_stages: 3}
     - {block_n: 128, splits: 1, num_warps: 8, num_stages: 4}
   expert_down:
     - {up_to: {tokens: 4, weight_bits: 4}, block_n: 64, block_k: 256, run: 4, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 256, weight_bits: 4}, block_n: 64, block_k: 256, run: 8, num_warps: 4, num_stages: 3}
     - {up_to: {weight_bits: 4}, block_n: 64, block_k: 256, run: 24, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 4}, block_n: 64, run: 8, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 16}, block_n: 64, run: 4, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 2}, block_n: 64, run: 8, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 6}, block_n: 32, run: 12, num_warps: 2, num_stages: 4}
+    - {up_to: {tokens: 8}, block_n: 32, run: 16, num_warps: 2, num_stages: 3}
+    - {up_to: {tokens: 64}, block_n: 128, run: 8, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 256}, block_n: 128, run: 4, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 2048}, block_n: 64, run: 24, num_warps: 4, num_stages: 3}
     - {block_n: 64, run: 24, num_warps: 8, num_stages: 3}
@@ -95,6 +110,7 @@ operations:
     - {num_warps: 8, maxnreg: 128}
   prepare_mla:
     - {up_to: {tokens: 2}, block_m: 1, block_n: 32, key_rows: 1, num_warps: 2}
+    - {up_to: {tokens: 16}, block_m: 8, block_n: 32, key_rows: 1, num_warps: 4}
     - {up_to: {tokens: 128}, block_m: 16, block_n: 32, key_rows: 2, num_warps: 4}
     - {block_m: 64, block_n: 128, key_rows: 8, num_warps: 4}
   sparse_mla:
@@ -120,8 +136,10 @@ operations:
     - {block_n: 256, num_warps: 4}
   expand_values:
     - {up_to: {tokens: 2}, block_m: 1, block_n: 4, num_warps: 1, num_stages: 1}
-    - {up_to: {tokens: 16}, block_m: 16, block_n: 16, num_warps: 4, num_stages: 4}
-    - {up_to: {tokens: 128}, block_m: 64, block_n: 16, num_warps: 4, num_stages: 4}
+    - {up_to: {tokens: 8}, block_m: 8, block_n: 16, slices: 4, num_warps: 4, num_stages: 1}
+    # Narrower tiles are faster, but these can quantise their results, which saves the next projection far more.
+    - {up_to: {tokens: 64}, block_m: 8, block_n: 128, num_warps: 8, num_stages: 4}
+    - {up_to: {tokens: 128}, block_m: 16, block_n: 128, num_warps: 4, num_stages: 4}
     - {block_m: 64, block_n: 128, num_warps: 4, num_stages: 3}
   # The bounds for more than 8 heads are worked out from the two paths' times, and have not been swept.
   dense_prompts:

@@ -69,7 +69,7 @@ class Tuning:
         runtime = replace(runtime, ptpc=PTPCWindows(_ALWAYS, _ALWAYS) if ptpc else PTPCWindows())
         if runtime.fusion == "auto":
             runtime = replace(runtime, fusion="on")
-        used = [rule for rule in trial.rules_used(runtime) if rule.operation != "dense_prompts"]
+        used = [rule for rule in trial.rules_used(runtime) if rule.operation not in ("dense_prompts", "fuse_norm")]
         if rules := [rule for rule in used if _place(rule) not in self._done]:
             found = climb(trial, runtime, rules, rounds)
             self._keep(found.rules)
