@@ -1,6 +1,7 @@
 """The tile tables that come before the bundled one: the user's own, then the one that `glmjax tune` left."""
 
 import hashlib
+import math
 import os
 import re
 from dataclasses import dataclass
@@ -19,14 +20,16 @@ from pallas_kernels.tiles import AMD_OPTIONS, COMPILER_OPTIONS, NVIDIA_OPTIONS, 
 
 # Sizes that a rule may leave out, besides the compiler's options.
 _OPTIONAL = {
-    "linear": ("block_k", "halves"),
-    "swiglu": ("block_k",),
-    "expert_swiglu": ("block_k",),
+    "linear": ("block_k", "halves", "slices"),
+    "swiglu": ("block_k", "slices"),
+    "group_by_expert": ("scan",),
+    "expert_swiglu": ("block_k", "slices"),
+    "expand_values": ("slices",),
     "expert_down": ("block_k",),
     "top_k": ("splits",),
     "sparse_mla": ("block_k",),
 }
-_POWERS_OF_TWO = ("block_m", "block_n", "block_k", "block_h", "block_v", "key_rows", "scan", "num_warps")
+_POWERS_OF_TWO = ("block_m", "block_n", "block_k", "block_h", "block_v", "key_rows", "scan", "slices", "num_warps")
 _PowerOfTwo = Annotated[int, Must("a power of two", lambda n: type(n) is int and n > 0 and n.bit_count() == 1)]
 _SIZES: dict[str, Any] = dict.fromkeys(_POWERS_OF_TWO, _PowerOfTwo) | {"waves_per_eu": Natural, "to_tokens": Natural}
 
@@ -63,6 +66,9 @@ def _check_rule(operation: str, rule: dict[str, Any], where: str, table: TileTab
         checked(bounds if name in ("up_to", "at") else _SIZES.get(name, Count), value, f"{where}.{name}")
     if operation in ("linear", "swiglu") and rule.get("block_m") == 1 and rule.get("splits", 1) > 1:
         raise InputError(f"{where} has splits: {rule['splits']}, but block_m: 1 takes all its inputs at once")
+    tokens = min(rule.get(key, {}).get("tokens", math.inf) for key in ("up_to", "at"))
+    if operation == "group_by_expert" and "scan" not in rule and 1 < rule.get("block_m", 1) < tokens:
+        raise InputError(f"{where} lacks scan, so it must be for at most {rule['block_m']} tokens, its block_m")
     if known := [dict(own.tiles) for own in table.rules if own.operation == operation]:
         used = {name for own in table.rules for name, _ in own.tiles}
         # Triton would ignore the other vendor's options.

@@ -18,6 +18,7 @@ from pallas_kernels.formats.stacks import (
     MatrixRef,
     Vector,
     WeightFormat,
+    as_operand,
     load_vector,
     matrix_entry,
     matrix_rows,
@@ -187,7 +188,7 @@ def _absorb(
         if source.shape[0] == 1:
             absorbed = tl.sum(tl.trans(query).to(tl.float32) * weights.to(tl.float32), 0, keep_dims=True)
         else:
-            absorbed = tl.dot(query, weights.to(tl.float32).to(tl.bfloat16), absorbed)
+            absorbed = tl.dot(query, as_operand(weights, tl.bfloat16), absorbed)
     tl.store(target + columns, absorbed, columns < kv_b.INPUTS)
 
 

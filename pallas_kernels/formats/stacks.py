@@ -164,7 +164,7 @@ class Matrix:
         data = Typed(self.stack, np.uint8 if packed else dtype)
         step = (tiles or {}).get("block_k", 128) if packed else min(columns, 128 // dtype.itemsize)
         sizes = self.experts, self.outputs, self.inputs
-        slices = 1 if packed or step < 32 else (tiles or {}).get("slices", 1)  # those formats have loops of their own
+        slices = 1 if packed or step < 32 else (tiles or {}).get("slices", 1)  # such formats keep their own loops
         return MatrixRef(data, self.scales, self.layer, *sizes, rows, columns, step, packed, slices)
 
 
@@ -198,6 +198,12 @@ def scale_rows(matrix: MatrixRef, entry: tl.tensor, outputs: tl.tensor) -> tl.te
     ROWS: tl.constexpr = (matrix.OUTPUTS + matrix.SCALE_OUTPUTS - 1) // matrix.SCALE_OUTPUTS
     COLUMNS: tl.constexpr = (matrix.INPUTS + matrix.SCALE_INPUTS - 1) // matrix.SCALE_INPUTS
     return matrix.scales + entry * (ROWS * COLUMNS) + outputs // matrix.SCALE_OUTPUTS * COLUMNS
+
+
+@triton.jit
+def as_operand(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Through FP32, because Hopper's conversion from FP8 straight to BF16 is a slow one."""
+    return weights if weights.dtype == DTYPE else weights.to(tl.float32).to(DTYPE)
 
 
 @triton.jit

@@ -12,7 +12,15 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats.activations import Activations, ActivationsRef, input_scales, quantize_rows
-from pallas_kernels.formats.stacks import Matrix, MatrixRef, matrix_rows, scale_column, scale_rows, share_of_steps
+from pallas_kernels.formats.stacks import (
+    Matrix,
+    MatrixRef,
+    as_operand,
+    matrix_rows,
+    scale_column,
+    scale_rows,
+    share_of_steps,
+)
 from pallas_kernels.linear.matmul_fp4 import load_fp4_inputs, multiply_add_fp4
 from pallas_kernels.linear.matvec import row_terms
 from pallas_kernels.linear.sliced import project_sliced
@@ -117,7 +125,7 @@ def _multiply_add(
     BLOCK_N: tl.constexpr = accumulator.shape[0] if TRANSPOSED else accumulator.shape[1]
     inputs, real = _step_inputs(weight, step)
     outputs = tl.minimum(first_output + tl.arange(0, BLOCK_N), weight.OUTPUTS - 1)
-    w = tl.load(matrix_rows(weight, entry, outputs)[:, None] + inputs, real, 0.0).to(a.dtype)
+    w = as_operand(tl.load(matrix_rows(weight, entry, outputs)[:, None] + inputs, real, 0.0), a.dtype)
     if weight.scales is None or not SCALE:
         return tl.dot(w, tl.trans(a), accumulator) if TRANSPOSED else tl.dot(a, tl.trans(w), accumulator)
     elif TRANSPOSED:

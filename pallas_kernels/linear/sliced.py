@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.formats.activations import ActivationsRef, input_scales, quantize_rows
-from pallas_kernels.formats.stacks import MatrixRef, matrix_rows, scale_column, scale_rows, share_of_steps
+from pallas_kernels.formats.stacks import MatrixRef, as_operand, matrix_rows, scale_column, scale_rows, share_of_steps
 
 
 @triton.jit
@@ -47,12 +47,11 @@ def project_sliced(
 def _multiply_add(
     total: tl.tensor, w: tl.tensor, w_scales: tl.tensor, a: tl.tensor, a_scales: tl.tensor, weight: MatrixRef
 ) -> tl.tensor:
-    if w.dtype != a.dtype:
-        w = w.to(tl.float32).to(a.dtype)  # Hopper's conversion from FP8 straight to BF16 is a slow one
+    w, a = as_operand(w, a.dtype), a.permute(0, 2, 1)
     if weight.scales is None:
-        return tl.dot(w, a.permute(0, 2, 1), total)
+        return tl.dot(w, a, total)
     else:
-        return total + tl.dot(w, a.permute(0, 2, 1)) * (w_scales[:, :, None] * a_scales[:, None, :])
+        return total + tl.dot(w, a) * (w_scales[:, :, None] * a_scales[:, None, :])
 
 
 @triton.jit

@@ -5,7 +5,7 @@ experts. That leaves room for every run, and each expert can work it out alone: 
 The price is some empty blocks, whose programs return at once.
 
 A few tokens need no sort and no launch. Each assignment keeps its place and has a block. With a block size of 1, that
-holds it alone. A larger block has a row for each token, and an expert's first block finds and takes all its assignments.
+holds it alone. A larger block has a row for each token, and an expert's first block takes all its assignments.
 """
 
 from collections.abc import Callable

@@ -9,7 +9,7 @@ operations:
     # With one warp, Triton does not use the scaled matrix instruction.
     - {up_to: {tokens: 16, weight_bits: 4}, block_m: 16, block_n: 32, block_k: 256, splits: 1, num_warps: 2, num_stages: 2, matrix_instr_nonkdim: 16}
     - {up_to: {tokens: 64, outputs: 256}, block_m: 16, block_n: 16, splits: 8, num_warps: 1, num_stages: 2, matrix_instr_nonkdim: 16}
-    - {up_to: {tokens: 16}, block_m: 16, block_n: 16, splits: 1, num_warps: 1, num_stages: 2, matrix_instr_nonkdim: 16}
+    - {up_to: {tokens: 16}, block_m: 16, block_n: 16, slices: 4, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
     - {up_to: {tokens: 256}, block_m: 32, block_n: 32, splits: 1, num_warps: 2, num_stages: 2, matrix_instr_nonkdim: 16}
     - {block_m: 128, block_n: 128, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
   # Up to this many tokens, a norm shares the launch of its projections.
@@ -29,13 +29,14 @@ operations:
     - {num_warps: 1}
   group_by_expert:
     - {up_to: {tokens: 1}, block_m: 1}
+    - {up_to: {tokens: 8}, block_m: 16}
     - {up_to: {tokens: 256}, block_m: 16, scan: 512, num_warps: 2}
     - {block_m: 64, scan: 4096, num_warps: 8}
   expert_swiglu:
     - {up_to: {tokens: 1}, block_n: 2, splits: 1, num_warps: 4, num_stages: 1}
     - {up_to: {tokens: 4, weight_bits: 4}, block_n: 32, block_k: 256, splits: 4, num_warps: 2, num_stages: 2, matrix_instr_nonkdim: 16}
     - {up_to: {tokens: 256, weight_bits: 4}, block_n: 64, block_k: 256, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
-    - {up_to: {tokens: 4}, block_n: 16, splits: 4, num_warps: 1, num_stages: 2, matrix_instr_nonkdim: 16}
+    - {up_to: {tokens: 8}, block_n: 16, slices: 4, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
     - {up_to: {tokens: 256}, block_n: 64, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
     - {block_n: 128, splits: 1, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 16}
   expert_down:

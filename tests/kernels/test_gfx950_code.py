@@ -31,7 +31,7 @@ FOUR_BIT = Pair(*(replace(backend, fp4_activations=True) for backend in WIDE))
 CASES = {
     "codec": (test_codec.test_each_side_reads_the_others_bytes, WIDE, SMALL, 4),
     "rms_norm": (test_projections.test_rms_norm, WIDE, SMALL, True),
-    "norm_linear": (test_projections.test_one_token_is_normed_in_the_launch_that_projects_it, WIDE, SMALL, True),
+    "norm_linear": (test_projections.test_a_norm_shares_its_projections_launch, WIDE, SMALL, True, 1),
     "linear": (test_projections.test_projections_of_mixed_formats_share_a_launch, WIDE, SMALL, "prefill"),
     "quantize": (
         test_flash_projections.test_wide_activations_are_quantised_for_per_channel_weights,
@@ -48,6 +48,7 @@ CASES = {
         "decode",
     ),
     "down_and_sum": (test_moe.test_routed_experts, WIDE, SMALL, "one", FP8_BLOCKS),
+    "swiglu expert_down": (test_moe.test_routed_experts, WIDE, SMALL, "few", FP8_BLOCKS),  # sliced, and unsorted
     "prepare_index": (test_indexer.test_fused_indexer, WIDE, SMALL),
     "pooled_index": (test_pooled_keys.test_pooling_and_cache_write, WIDE, SMALL_FLASH, [9, 1, 2], [62, 7, 1], None, 0),
     "mqa_logits": (test_indexer.test_logits, WIDE, SMALL, None),

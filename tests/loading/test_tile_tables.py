@@ -62,6 +62,18 @@ def test_a_tile_of_one_row_cannot_be_split(operation, tmp_path):
         backend_with(tmp_path, f"{FORMAT_1}  {operation}: [{rule}]")
 
 
+@pytest.mark.parametrize("bounds", ["", "up_to: {tokens: 9}, "])
+def test_tokens_that_are_not_sorted_must_fit_in_a_block(bounds, tmp_path):
+    with pytest.raises(InputError, match=r"group_by_expert\[0\] lacks scan, so it must be for at most 8 tokens"):
+        backend_with(tmp_path, f"{FORMAT_1}  group_by_expert: [{{{bounds}block_m: 8}}]")
+
+
+def test_a_norm_linear_rule_that_names_no_tokens_fuses_no_prompt(tmp_path):
+    backend = backend_with(tmp_path, f"{FORMAT_1}  norm_linear: [{{block_n: 4, run: 1, num_warps: 8}}]")
+    assert backend.tiles("norm_linear", tokens=1, outputs=2624, inputs=6144, weight_bits=8)["block_n"] == 4
+    assert backend.tiles("fuse_norm", outputs=2624, inputs=6144)["to_tokens"] == 1
+
+
 @pytest.mark.parametrize("architecture", bundled_tables())
 def test_each_bundled_table_passes_the_checks_of_a_users(architecture):
     table, path = bundled_tables()[architecture], Path(tiles.__file__).with_name(f"{architecture}.yaml")

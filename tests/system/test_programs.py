@@ -52,6 +52,13 @@ def weight_types(specialization):
     return [node.data.dtype.name for node in nodes if isinstance(node, MatrixRef)]
 
 
+def is_too_small_for_hopper(specialization):
+    """For its FP8 instruction, which takes neither slices nor fewer than 16 tokens."""
+    arguments = arguments_of(specialization)
+    nodes = jax.tree.leaves(list(arguments.values()), is_leaf=lambda n: isinstance(n, MatrixRef))
+    return arguments["BLOCK_M"].value < 16 or any(n.SLICES.value > 1 for n in nodes if isinstance(n, MatrixRef))
+
+
 def check_builds(architecture, model, sizes, shapes):
     """Besides what `glmjax doctor` asks: narrow weights meet narrow activations, so no kernel has widened them."""
     target, builds = TARGETS[architecture], build_all(step_launches(model, sizes, shapes))
@@ -60,7 +67,9 @@ def check_builds(architecture, model, sizes, shapes):
         assert build.registers > 0
         one_token = arguments_of(build.specialization).get("BLOCK_M") == Constant(1)
         types = " ".join(weight_types(build.specialization)) if build.name in PRODUCTS and not one_token else ""
-        if "float8" in types or build.name == "mqa_logits_kernel":
+        if architecture == "sm_90" and "float8" in types and is_too_small_for_hopper(build.specialization):
+            assert "mma.m16n8k16.f16" in build.matrix_instructions, build
+        elif "float8" in types or build.name == "mqa_logits_kernel":
             assert re.search(target.fp8_product, " ".join(build.matrix_instructions)), build
         if "uint8" in types and target.scaled_product:
             assert re.search(target.scaled_product, " ".join(build.matrix_instructions)), build

@@ -20,12 +20,14 @@ class Products(NamedTuple):
     fp8_product: str  # patterns for the instructions that multiply FP8, and blocks under their own scales
     scaled_product: str | None
     may_spill: bool = False  # where tiles were chosen by timing them, some of the fastest do
+    fp8_dot: str = r"tt\.dot .*xf8E4M3"  # the products that must use an FP8 instruction
 
 
 TARGETS = {
     "gfx950": Products(r"f8f6f4|fp8_fp8", r"v_mfma_scale"),
     "gfx942": Products(r"fp8_fp8", None),
-    "sm_90": Products(r"e4m3", None, may_spill=True),
+    # Hopper's takes neither slices nor fewer than 16 tokens. Those tiles meet as FP16, which holds every FP8 value.
+    "sm_90": Products(r"e4m3", None, may_spill=True, fp8_dot=r"tt\.dot .*\* tensor<\d+x\d\d+xf8E4M3"),
 }
 
 
@@ -73,7 +75,7 @@ def _inspect(specialization: Specialization, tokens: range) -> Build:
         problems.append(f"exceeds the {room // 1024} KiB of LDS")
     # Where it finds no instruction for a product, Triton widens the operands and says nothing.
     source, used = binary.asm["ttir"], " ".join(instructions)
-    if re.search(r"tt\.dot .*xf8E4M3", source) and not re.search(target.fp8_product, used):
+    if re.search(target.fp8_dot, source) and not re.search(target.fp8_product, used):
         problems.append("multiplies FP8 without an FP8 instruction")
     narrow_and_scaled = re.search(r"tt\.dot_scaled .*lhs = e\dm\d rhs = e\dm\d", source)
     if target.scaled_product and narrow_and_scaled and not re.search(target.scaled_product, used):

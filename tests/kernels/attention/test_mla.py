@@ -22,7 +22,7 @@ from tests.support.kernels.inputs import (
 )
 
 
-@pytest.mark.parametrize("regime", ["one", "decode", "prefill"])
+@pytest.mark.parametrize("regime", ["one", "few", "decode", "prefill"])
 @pytest.mark.parametrize(
     ("weight_format", "cache_dtype"), [(FP8_BLOCKS, FP8_OCP), (PLAIN, BFLOAT16)], ids=["fp8", "bf16"]
 )
@@ -56,7 +56,7 @@ def test_sparse_attention(pair, size, regime, cache_dtype):
     assert not actual[lengths == 0].any()
 
 
-@pytest.mark.parametrize("regime", ["one", "decode", "prefill"])
+@pytest.mark.parametrize("regime", ["one", "few", "decode", "prefill"])
 @pytest.mark.parametrize("weight_format", [FP8_BLOCKS, PLAIN], ids=["fp8", "bf16"])
 def test_value_expansion(pair, size, regime, weight_format):
     random, forms = Random(), Forms(group=min(size.value & -size.value, 128))

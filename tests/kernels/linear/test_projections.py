@@ -7,7 +7,7 @@ import pytest
 from pallas_kernels.architecture import FP8_OCP
 from pallas_kernels.backend import FLOAT32
 from pallas_kernels.formats.activations import Activations, Forms
-from pallas_kernels.formats.stacks import WeightFormat
+from pallas_kernels.formats.stacks import PER_CHANNEL, WeightFormat
 from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.linear.projection import linear, linear_partials
 from pallas_kernels.moe.swiglu import swiglu
@@ -43,10 +43,11 @@ def test_rms_norm(pair, size, with_residual):
     assert error(dequantized(normed), dequantized(expected)) < FP8_ERROR
 
 
-@pytest.mark.parametrize("whole", [True, False], ids=["stream", "query"])
-def test_one_token_is_normed_in_the_launch_that_projects_it(pair, size, whole):
+@pytest.mark.parametrize(("whole", "tokens"), [(True, 1), (False, 1), (True, 5)], ids=["stream", "query", "router"])
+def test_a_norm_shares_its_projections_launch(pair, size, whole, tokens):
     random, width = Random(), size.hidden if whole else size.q_rank
     shapes = [(FP8_BLOCKS, size.q_rank), (FP8_BLOCKS, size.latent + size.rope), (PLAIN, size.index_heads)]
+    shapes = shapes if tokens == 1 else [(PLAIN, size.experts)]
     stacks = [random.matrix(weight_format, outputs, width) for weight_format, outputs in shapes]
 
     def operation(backend, x, residual, gain, stacks):
@@ -56,7 +57,7 @@ def test_one_token_is_normed_in_the_launch_that_projects_it(pair, size, whole):
     def project(backend, x, stacks):
         return linear_partials(backend, x, [s.matrix() for s in stacks], FLOAT32)
 
-    inputs = *random.normal(2, 1, width, scale=3), random.vector(width), stacks
+    inputs = *random.normal(2, tokens, width, scale=3), random.vector(width), stacks
     assert len(list(launches_in(jax.make_jaxpr(operation, static_argnums=0)(pair.triton, *inputs).jaxpr))) == 1
     actual, expected = pair.run(operation, *inputs)
     np.testing.assert_array_equal(actual.total, expected.total)
@@ -131,6 +132,45 @@ def test_linear_in_other_formats(pair, weight_format, tokens):
     x = run(pair.xla, Forms(group=weight_format.input_group).make, random.normal(tokens, SMALL.q_rank))
     stack = random.matrix(weight_format, SMALL.hidden, SMALL.q_rank)
     assert error(*pair.run(lambda backend, x, stack: linear(backend, x, [stack.matrix()])[0], x, stack)) < BF16_ERROR
+
+
+def sliced(pair, operation, **tiles):
+    rule = Rule(operation, (), tuple({"block_m": 8, "block_n": 16, "slices": 4, "splits": 1, **tiles}.items()))
+    return pair._replace(triton=replace(pair.triton, tile_table=TileTable((rule, *pair.triton.tile_table.rules))))
+
+
+@pytest.mark.parametrize("num_stages", [1, 2], ids=["direct", "pipelined"])
+@pytest.mark.parametrize(
+    ("weight_format", "quantised", "tiles"),
+    [
+        (FP8_BLOCKS, True, {}),
+        (FP8_BLOCKS, False, {"block_m": 4, "block_n": 8}),
+        (WeightFormat(FP8_OCP, (8, 32)), True, {"block_m": 16, "splits": 2}),
+        (WeightFormat(FP8_OCP, PER_CHANNEL), True, {"slices": 2}),
+        (PLAIN, False, {"block_n": 32}),
+        (WeightFormat(FLOAT32), False, {}),
+    ],
+    ids=["fp8", "fp8-wide", "fp8-8x32", "per-channel", "bf16", "float32"],
+)
+def test_sliced_k_whose_last_turn_is_cut_short(pair, weight_format, quantised, tiles, num_stages):
+    random, inputs = Random(), 512 + 144
+    forms = Forms(group=weight_format.input_group if quantised else None)
+    x, stack = run(pair.xla, forms.make, random.normal(6, inputs)), random.matrix(weight_format, 136, inputs)
+    pair = sliced(pair, "linear", num_stages=num_stages, **tiles)
+    results = pair.run(lambda backend, x, stack: linear(backend, x, [stack.matrix()])[0], x, stack)
+    assert error(*results) < (FP8_ERROR if weight_format.block and not quantised else BF16_ERROR)
+
+
+@pytest.mark.parametrize("up_format", [FP8_BLOCKS, PLAIN], ids=["twins", "mixed"])
+def test_sliced_swiglu(pair, up_format):
+    random, inputs = Random(), 512 + 144
+    x = run(pair.xla, Forms(group=128).make, random.normal(6, inputs))
+    stacks = [random.matrix(weight_format, 40, inputs) for weight_format in (FP8_BLOCKS, up_format)]
+
+    def operation(backend, x, gate, up):
+        return swiglu(backend, x, gate.matrix(), up.matrix(), Forms()).wide
+
+    assert error(*sliced(pair, "swiglu", num_stages=2).run(operation, x, *stacks)) < BF16_ERROR
 
 
 def test_one_token_with_more_inputs_than_its_tile_takes_at_once(pair):

@@ -1,10 +1,12 @@
 from dataclasses import replace
 
+import jax
 import numpy as np
 import pytest
 
 from pallas_kernels.backend import FLOAT32
 from pallas_kernels.formats.activations import Activations, Forms
+from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.linear.projection import linear_partials
 from pallas_kernels.moe import grouping
 from pallas_kernels.moe.expert_down import weighted_sum
@@ -55,7 +57,7 @@ def test_router_stays_in_range_on_nan(pair):
     assert ((experts >= 0) & (experts < 6)).all()
 
 
-@pytest.mark.parametrize("regime", ["few", "decode", "prefill"])
+@pytest.mark.parametrize("regime", ["decode", "prefill"])
 def test_grouping(pair, size, regime):
     experts = random_routing(Random(), size, size.tokens[regime]).experts
 
@@ -110,3 +112,20 @@ def test_one_token_sums_its_experts_in_the_down_projection(pair, size, per_token
     routing.experts[0, 1] = -1
     inputs = x, routing, *expert_stacks(random, size, PLAIN), None, random.normal(1, size.hidden, scale=0.3)
     assert error(*pair.run(routed_mlp, *inputs)) < BF16_ERROR
+
+
+@pytest.mark.parametrize("tokens", [3, 8])
+def test_a_few_tokens_find_their_experts_without_a_sort(pair, size, tokens):
+    """They share some experts, at different ranks, and all have the last. One expert is on another device."""
+    random, size = Random(), replace(size, experts=9, per_token=5, expert_width=32)
+    x, routing = Activations(random.normal(tokens, size.hidden)), random_routing(random, size, tokens + 1)
+    routing = jax.tree.map(lambda array: array[:tokens], routing)
+    routing.experts[routing.experts == 8] = -1
+    routing.experts[:, -1], routing.experts[0, 1] = 8, -1
+    inputs = x, routing, *expert_stacks(random, size, PLAIN)
+    launches = launches_in(jax.make_jaxpr(routed_mlp, static_argnums=0)(pair.triton, *inputs).jaxpr)
+    assert [launch.name for launch in launches] == ["swiglu_kernel", "expert_down_kernel", "weighted_sum_kernel"]
+
+    x.wide[1] = np.nan  # which must stay in its own row of the tiles
+    actual, expected = (np.delete(each, 1, axis=0) for each in pair.run(routed_mlp, *inputs))
+    assert error(actual, expected) < BF16_ERROR
