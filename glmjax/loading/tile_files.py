@@ -25,7 +25,7 @@ _OPTIONAL = {
     "group_by_expert": ("scan",),
     "expert_swiglu": ("block_k", "slices"),
     "expand_values": ("slices",),
-    "expert_down": ("block_k",),
+    "expert_down": ("block_k", "block_m"),
     "top_k": ("splits",),
     "sparse_mla": ("block_k",),
 }

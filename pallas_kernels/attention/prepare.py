@@ -176,7 +176,7 @@ def _absorb(
     entry = matrix_entry(kv_b)
     absorbed = tl.zeros((source.shape[0], BLOCK_N), tl.float32)
     # Few tokens are bound by latency, and each further step would wait for memory again.
-    STEP: tl.constexpr = max(triton.next_power_of_2(NOPE), 16) if source.shape[0] <= 16 else 64
+    STEP: tl.constexpr = max(triton.next_power_of_2(NOPE), 16) if source.shape[0] <= 8 else 64
     for first in tl.static_range(0, NOPE, STEP):
         dims = first + tl.arange(0, STEP)
         outputs = first_output + tl.minimum(dims, NOPE - 1)

@@ -18,6 +18,7 @@ def project_sliced(
     live: tl.tensor,
     weight: MatrixRef,
     twin: MatrixRef,
+    TWINS: tl.constexpr,
     entry: tl.tensor,
     first_output: tl.tensor,
     BLOCK_N: tl.constexpr,
@@ -27,7 +28,7 @@ def project_sliced(
     QUANTIZE: tl.constexpr = True,
     ALIGNED: tl.constexpr = True,
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """`matmul.project` for `weight` and, unless it is None, for a `twin` of the same shape and format."""
+    """`matmul.project` for `weight` and, with TWINS, for a `twin` of the same shape and format."""
     DIRECT: tl.constexpr = NUM_STAGES == 1
     total = tl.zeros((weight.SLICES, BLOCK_N, rows.shape[0]), tl.float32)
     twin_total = total
@@ -37,7 +38,7 @@ def project_sliced(
         w, w_scales = _load_weights(weight, entry, first_output, turn, BLOCK_N, ALIGNED, DIRECT)
         a, a_scales = _load_inputs(x, rows, live, weight, turn, QUANTIZE, DIRECT)
         total = _multiply_add(total, w, w_scales, a, a_scales, weight)
-        if twin is not None:
+        if TWINS:
             w, w_scales = _load_weights(twin, entry, first_output, turn, BLOCK_N, ALIGNED, DIRECT)
             twin_total = _multiply_add(twin_total, w, w_scales, a, a_scales, twin)
     return tl.trans(tl.sum(total, 0)), tl.trans(tl.sum(twin_total, 0))

@@ -72,7 +72,7 @@ def _triton_expert_down(
         groups=groups.ref(),
         down=down.ref(tiles),
         out=Output(shape, backend.dtype),
-        BLOCK_M=groups.block_size,
+        BLOCK_M=max(groups.block_size, tiles.get("block_m", 1)),
     )["out"]
     return weighted_sum(backend, outputs, routing, shared)
 

@@ -142,7 +142,9 @@ def swiglu_kernel(
         gated = project(x, rows, live, gate, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS)
         lifted = project(x, rows, live, up, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS)
     elif gate.SLICES > 1:
-        gated, lifted = project_sliced(x, rows, live, gate, up, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS)
+        gated, lifted = project_sliced(
+            x, rows, live, gate, up, True, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS
+        )
     else:
         gated, lifted = new_accumulator(gate, BLOCK_M, BLOCK_N), new_accumulator(up, BLOCK_M, BLOCK_N)
         start, stop = share_of_steps(gate, split, SPLITS)

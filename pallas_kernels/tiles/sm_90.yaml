@@ -85,8 +85,8 @@ operations:
     - {up_to: {tokens: 2}, block_n: 64, run: 8, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 6}, block_n: 32, run: 12, num_warps: 2, num_stages: 4}
     - {up_to: {tokens: 8}, block_n: 32, run: 16, num_warps: 2, num_stages: 3}
-    - {up_to: {tokens: 64}, block_n: 128, run: 8, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 256}, block_n: 128, run: 4, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 16}, block_m: 16, block_n: 64, run: 4, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 256}, block_m: 16, block_n: 128, run: 4, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 2048}, block_n: 64, run: 24, num_warps: 4, num_stages: 3}
     - {block_n: 64, run: 24, num_warps: 8, num_stages: 3}
   down_and_sum:

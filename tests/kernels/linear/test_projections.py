@@ -135,7 +135,10 @@ def test_linear_in_other_formats(pair, weight_format, tokens):
 
 
 def sliced(pair, operation, **tiles):
-    rule = Rule(operation, (), tuple({"block_m": 8, "block_n": 16, "slices": 4, "splits": 1, **tiles}.items()))
+    tiles = {"block_m": 8, "block_n": 16, "slices": 4, "splits": 1, **tiles}
+    if pair.triton.architecture.vendor == "amd":  # whose matrix instructions take no less
+        tiles |= {"block_m": 16, "block_n": max(tiles["block_n"], 16), "matrix_instr_nonkdim": 16}
+    rule = Rule(operation, (), tuple(tiles.items()))
     return pair._replace(triton=replace(pair.triton, tile_table=TileTable((rule, *pair.triton.tile_table.rules))))
 
 
