@@ -24,6 +24,7 @@ from glmjax.tools.tune.trial import Trial
 from pallas_kernels.tiles import Rule, TileTable
 
 _log = logging.getLogger(__name__)
+_CROSSOVERS = ("dense_prompts", "split_prompts", "fuse_norm")  # rules that hold no tiles
 _ALWAYS, _NEVER = range(1, 2**30), range(0)
 
 
@@ -70,7 +71,7 @@ class Tuning:
         runtime = replace(runtime, ptpc=PTPCWindows(_ALWAYS, _ALWAYS) if ptpc else PTPCWindows())
         if runtime.fusion == "auto":
             runtime = replace(runtime, fusion="on")
-        used = [rule for rule in trial.rules_used(runtime) if rule.operation not in ("dense_prompts", "split_prompts")]
+        used = [rule for rule in trial.rules_used(runtime) if rule.operation not in _CROSSOVERS]
         if rules := [rule for rule in used if _place(rule) not in self._done]:
             found = climb(trial, runtime, rules, rounds)
             self._keep(found.rules)
