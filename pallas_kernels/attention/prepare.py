@@ -83,7 +83,7 @@ def _triton(
 ) -> tuple[Float[Array, "tokens heads latent+rope"], PagedCache]:
     tokens, heads, _ = queries.shape
     latent, nope = kv_b.inputs, queries.shape[2] - (keys.shape[1] - kv_b.inputs)
-    tiles, has_rope = backend.tiles("prepare_mla", tokens=tokens), rotary is not None
+    tiles, has_rope = backend.tiles("prepare_mla", tokens=tokens, heads=heads), rotary is not None
     block_n = tile_width(latent, min(tiles["block_n"], kv_b.format.input_group or tiles["block_n"]))
     query_programs = triton.cdiv(tokens, tiles["block_m"]) * heads * (triton.cdiv(latent, block_n) + has_rope)
     key_programs = (1 + has_rope) * triton.cdiv(len(keys), tiles["key_rows"])

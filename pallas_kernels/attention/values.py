@@ -38,7 +38,7 @@ def _triton(
     skipped: Int32[Array, " tokens"] | None = None,
 ) -> Activations:
     tokens, heads, latent = mixed.shape
-    tiles = backend.tiles("expand_values", tokens=tokens)
+    tiles = backend.tiles("expand_values", tokens=tokens, heads=heads)
     block_n = tile_width(head_width, most=tiles["block_n"])
     grid = heads * triton.cdiv(head_width, block_n), triton.cdiv(tokens, tiles["block_m"])
     results = launch(backend, expand_values_kernel, grid, tiles)(

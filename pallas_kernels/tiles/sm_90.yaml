@@ -21,9 +21,18 @@ operations:
     - {up_to: {tokens: 16, outputs: 4096, block_scales: 0}, block_m: 16, block_n: 32, splits: 1, num_warps: 4, num_stages: 12}
     - {up_to: {tokens: 16, outputs: 4096}, block_m: 16, block_n: 64, splits: 6, num_warps: 4, num_stages: 4}
     - {up_to: {tokens: 16}, block_m: 16, block_n: 64, splits: 1, num_warps: 4, num_stages: 6}
+    # With all 64 heads: o_proj, then q_b_proj alone and beside the indexer's.
+    - {at: {inputs: 16384, block_scales: 1, weight_bits: 8}, up_to: {tokens: 64}, block_m: 64, block_n: 128, splits: 2, num_warps: 4, num_stages: 6}
+    - {at: {inputs: 16384, block_scales: 1, weight_bits: 8}, up_to: {tokens: 128}, block_m: 64, block_n: 64, splits: 2, num_warps: 4, num_stages: 4}
+    - {at: {inputs: 16384, block_scales: 1, weight_bits: 8}, up_to: {tokens: 256}, block_m: 128, block_n: 128, halves: 1, splits: 2, num_warps: 4, num_stages: 3}
+    - {at: {inputs: 16384, block_scales: 1, weight_bits: 8}, up_to: {tokens: 512}, block_m: 128, block_n: 128, halves: 1, splits: 1, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 64, inputs: 3072}, block_m: 64, block_n: 64, splits: 1, num_warps: 4, num_stages: 6}
+    - {at: {outputs: 16384, block_scales: 1, weight_bits: 8}, up_to: {tokens: 512}, block_m: 128, block_n: 128, halves: 1, splits: 1, num_warps: 4, num_stages: 3}
+    - {at: {outputs: 20480, block_scales: 1, weight_bits: 8}, up_to: {tokens: 512}, block_m: 128, block_n: 128, halves: 1, splits: 1, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 256, inputs: 3072}, block_m: 64, block_n: 64, splits: 1, num_warps: 4, num_stages: 6}
     - {up_to: {tokens: 64, outputs: 4096, block_scales: 0}, block_m: 64, block_n: 32, splits: 1, num_warps: 4, num_stages: 8}
     - {up_to: {tokens: 128, outputs: 4096}, block_m: 64, block_n: 64, splits: 3, num_warps: 4, num_stages: 6}
+    - {at: {block_scales: 1, weight_bits: 8}, up_to: {tokens: 256, outputs: 4096}, block_m: 64, block_n: 128, splits: 3, num_warps: 4, num_stages: 4}
     - {up_to: {tokens: 256}, block_m: 64, block_n: 64, splits: 1, num_warps: 4, num_stages: 6}
     - {up_to: {outputs: 1024}, block_m: 64, block_n: 128, splits: 1, num_warps: 4, num_stages: 4}
     - {up_to: {block_scales: 0, inputs: 256}, block_m: 64, block_n: 128, splits: 1, num_warps: 4, num_stages: 2}
@@ -111,7 +120,7 @@ operations:
   prepare_mla:
     - {up_to: {tokens: 2}, block_m: 1, block_n: 32, key_rows: 1, num_warps: 2}
     - {up_to: {tokens: 16}, block_m: 8, block_n: 32, key_rows: 1, num_warps: 4}
-    - {up_to: {tokens: 128}, block_m: 16, block_n: 32, key_rows: 2, num_warps: 4}
+    - {up_to: {tokens: 128, heads: 16}, block_m: 16, block_n: 32, key_rows: 2, num_warps: 4}
     - {block_m: 64, block_n: 128, key_rows: 8, num_warps: 4}
   sparse_mla:
     - {up_to: {tokens: 1, item_bytes: 1}, block_h: 16, block_n: 16, splits: 128, num_warps: 4, num_stages: 1}
@@ -138,8 +147,9 @@ operations:
     - {up_to: {tokens: 2}, block_m: 1, block_n: 4, num_warps: 1, num_stages: 1}
     - {up_to: {tokens: 8}, block_m: 8, block_n: 16, slices: 4, num_warps: 4, num_stages: 1}
     # Narrower tiles are faster, but these can quantise their results, which saves the next projection far more.
-    - {up_to: {tokens: 64}, block_m: 8, block_n: 128, num_warps: 8, num_stages: 4}
-    - {up_to: {tokens: 128}, block_m: 16, block_n: 128, num_warps: 4, num_stages: 4}
+    - {up_to: {tokens: 64, heads: 16}, block_m: 8, block_n: 128, num_warps: 8, num_stages: 4}
+    - {up_to: {tokens: 128, heads: 16}, block_m: 16, block_n: 128, num_warps: 4, num_stages: 4}
+    - {up_to: {tokens: 32}, block_m: 32, block_n: 128, num_warps: 4, num_stages: 3}
     - {block_m: 64, block_n: 128, num_warps: 4, num_stages: 3}
   # The bounds for more than 8 heads are worked out from the two paths' times, and have not been swept.
   dense_prompts:
