@@ -38,12 +38,12 @@ def _triton(
     skipped: Int32[Array, " tokens"] | None = None,
 ) -> Activations:
     tokens, heads, latent = mixed.shape
-    tiles = backend.tiles("expand_values", tokens=tokens)
+    tiles = backend.tiles("expand_values", tokens=tokens, heads=heads)
     block_n = tile_width(head_width, most=tiles["block_n"])
     grid = heads * triton.cdiv(head_width, block_n), triton.cdiv(tokens, tiles["block_m"])
     results = launch(backend, expand_values_kernel, grid, tiles)(
         mixed=Activations(mixed.reshape(-1, latent)).ref(backend),
-        kv_b=kv_b.ref(),
+        kv_b=kv_b.ref(tiles),
         skipped=skipped,
         out=forms.in_tiles_of(block_n).in_tiles_of(head_width).outputs(backend, tokens, heads * head_width),
         tokens=np.int32(tokens),

@@ -72,7 +72,7 @@ def _triton_expert_down(
         groups=groups.ref(),
         down=down.ref(tiles),
         out=Output(shape, backend.dtype),
-        BLOCK_M=groups.block_size,
+        BLOCK_M=max(groups.block_size, tiles.get("block_m", 1)),
     )["out"]
     return weighted_sum(backend, outputs, routing, shared)
 
@@ -119,8 +119,8 @@ def expert_down_kernel(
     RUN: tl.constexpr,
     NUM_STAGES: tl.constexpr,
 ) -> None:
-    expert, places, live, count = load_block(groups, tl.program_id(1), BLOCK_M)
-    if count == 0:
+    expert, places, live, empty = load_block(groups, tl.program_id(1), BLOCK_M)
+    if empty:
         return
     assignments = load_assignments(groups, places, live).to(tl.int64)
     entry = matrix_entry(down, expert)

@@ -3,6 +3,7 @@ format_version: 1
 operations:
   rms_norm: [{num_warps: 1}]
   linear: [{block_m: 32, block_n: 256, splits: 1, num_stages: 1}]
+  fuse_norm: [{to_tokens: 1}]
   norm_linear: [{block_n: 256, run: 1}]
   swiglu: [{block_m: 32, block_n: 128, splits: 1, num_stages: 1}]
   route: [{num_warps: 1}]
@@ -32,5 +33,6 @@ operations:
   # Nothing is faster here. PTPC runs in every step with a prompt, so that its effect on results can be seen.
   ptpc_input: [{from_tokens: 1, to_tokens: 1048576}]
   ptpc_output: [{from_tokens: 1, to_tokens: 1048576}]
+  split_prompts: [{from_tokens: 64}]
   codec: [{block_m: 64}]
   fuse_shared_expert: [{from_tokens: 1}]
