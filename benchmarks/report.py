@@ -52,7 +52,7 @@ def _case(name: str, timing: Timing | Failure, unit: str, bandwidth: float) -> R
 
 def _row(line: Line, card: str, bandwidth: float, results: Results) -> Record:
     """A line with several cases is as good as its worst, and gives that one's figures."""
-    unit, cases = "ms" if isinstance(line.job, Steps) else "us", []
+    unit, cases = _unit(line), []
     for name in line.names:
         timing = _found(results, line.job, name)
         case, other = _case(name, timing, unit, bandwidth), _beside(line, name, card, bandwidth, results)
@@ -99,9 +99,13 @@ def _name_of(line: Line) -> str | None:
     return line.beside.name if isinstance(line.beside, Peer) else line.beside
 
 
+def _unit(line: Line) -> str:
+    return "ms" if isinstance(line.job, Steps) else "us"
+
+
 def _mark(line: Line, value: float) -> str:
     if line.beside is None:
-        return f"{value * 1e3:g} ms"
+        return f"{value * _PER_SECOND[_unit(line)]:g} {_unit(line)}"
     return f"{value:.0%}" if line.beside == "bandwidth" else f"{value:g}x"
 
 

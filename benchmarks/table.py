@@ -61,6 +61,7 @@ _TOP_K = _rows(
     workloads.top_k,
     {"top-2048 of 32 x 128K": (32, 1, 131072), "top-2048 of 2,048 x 32K": (1, 2048, 32768)},
 )
+_LONG_TOP_K = _one("top-k of one 94K row", workloads.top_k, sequences=1, queries=1, context=94208)
 _MLA_PREFILL = _one(
     "sparse MLA prefill, 4,096 queries, 8 heads", workloads.attention, sequences=1, queries=4096, context=8192
 )
@@ -84,6 +85,7 @@ LINES = (
     Line("logits", *_LOGITS, peers.DEEP_GEMM_LOGITS, 0.9, 1.1),
     Line("logits", *_PAGED_LOGITS, peers.DEEP_GEMM_LOGITS, 0.9, 1.2),
     Line("top-k", *_TOP_K, peers.LAX_TOP_K, 8, 30),
+    Line("top-k", *_LONG_TOP_K, None, 30e-6, 15e-6),
     Line("mla", *_MLA_PREFILL, peers.FLASH_MLA_PREFILL, 0.8, 1.3),
     Line("mla", *_MLA_DECODE, peers.FLASH_MLA_DECODE, 1, 2),
     Line("gemm", *_GEMM, peers.DEEP_GEMM, 0.7, 1),

@@ -84,7 +84,7 @@ def test_each_line_is_judged_against_what_is_beside_it(command, monkeypatch, tmp
     }
     status, results, output = command(made_up(seconds), "--chart", str(tmp_path / "chart.svg"))
     rows = {row["name"]: row for row in results["rows"]}
-    assert (status, len(rows), results["card"], results["versions"]) == (0, 16, "NVIDIA H200", {"jax": "0"})
+    assert (status, len(rows), results["card"], results["versions"]) == (0, 17, "NVIDIA H200", {"jax": "0"})
     for name, expected in {
         "MQA logits, 2,048 x 32K and causal 8K": (200, 115, "us", False, False),  # its worse case
         "paged logits, 16 x 64K, 1 and 4 tokens": (100, 115, "us", True, False),
@@ -98,6 +98,7 @@ def test_each_line_is_judged_against_what_is_beside_it(command, monkeypatch, tmp
     }.items():
         assert verdict(rows[name]) == pytest.approx(expected), name
     assert "| MQA logits, 2,048 x 32K | us | 100 | - | DeepGEMM | 115 | 1.15 | 0.9x, met | 1.1x, met |" in output
+    assert [rows["top-k of one 94K row"][mark] for mark in ("floor", "goal")] == ["30 us", "15 us"]
     assert "| 4,096 | 100 | 100 | +0% | 100 | 75.0 | -25% |" in output
     assert "FlashMLA: it crashed" in output
     assert [rows["GLM-5.3 prefill of 8K"]["cases"][0]["over_floor"]] == pytest.approx([550 / 600])
