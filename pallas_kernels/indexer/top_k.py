@@ -1,11 +1,11 @@
 """Exact top-k of each row's range, as cache slots. Ties go to the lowest position, and NaN counts as -inf.
 
-A short row is chosen from in registers, and a long one is read twice. The first pass keeps the maxima of 2k interleaved
-buckets: their k-th largest cannot exceed the row's, and usually only about 1.4k scores reach it. The second pass lists
-those, and the exact choice among them is made in registers. Should the list fill up, as under many ties, it is cut to
-its best k and the bar rises.
+One program chooses from a short row in registers. A long row is first thinned out by two launches that spread it over
+the GPU. One keeps the maxima of 2k interleaved buckets: their k-th largest cannot exceed the row's, and usually only
+about 1.4k scores reach it. The other cuts the row into parts, and lists each part's such candidates.
 
-A few long rows cannot fill a GPU. Each is then cut into parts, and a second launch chooses among the parts' winners.
+More than 2k candidates are chosen from in turns, each among the best k so far and the next k. Should a part's list
+overflow, the turns go through the row itself.
 """
 
 import jax
@@ -14,16 +14,19 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.arrays.paging import Rows, RowsRef, load_slots, scores_row, selection_width
-from pallas_kernels.arrays.ranks import ABSENT, as_rank
+from pallas_kernels.arrays.paging import PAGE_SIZE, Rows, RowsRef, load_slots, scores_row, selection_width
+from pallas_kernels.arrays.ranks import as_score
 from pallas_kernels.backend import Backend
+from pallas_kernels.indexer.compaction import as_bits, count_bits, load_runs, store_marked, store_marked_ranges
+from pallas_kernels.indexer.kth_largest import comparable, count_true, find_bar, mark_best
 from pallas_kernels.launcher import InPlace, Output, launch
 from pallas_kernels.operation import operation
 
-_PART = tl.constexpr(8)  # a row of up to this many times k is not worth cutting
-_MOST_PARTS = 8  # with more, the last could be shorter than k
-_MOST_CANDIDATES = tl.constexpr(2**14)  # that `_best` can count
-_GUESSES = tl.constexpr(14)
+_PAGE_SIZE = tl.constexpr(PAGE_SIZE)
+_SHORT = tl.constexpr(4)  # a row of up to this many times k fits in registers
+_RUN = tl.constexpr(16)  # a thread's adjacent scores
+_GROUP = tl.constexpr(8)  # a thread's adjacent candidates; lists are padded to whole groups
+_MOST_PARTS = 32  # the last launch unrolls its loops over them
 
 
 @operation
@@ -52,86 +55,47 @@ def _triton(
     tokens, capacity = scores.shape
     block = max(triton.next_power_of_2(k), 32)
     tiles = backend.tiles("top_k", tokens=tokens, k=k)
-    most = min(_MOST_PARTS, max(_MOST_CANDIDATES.value // block, 1))
-    splits = min(tiles.get("splits", 1), triton.cdiv(capacity, _PART.value * block), most)
-    common = {"scores": scores, "rows": rows.ref(), "K": k, "BLOCK": block, "SPLITS": splits}
-    results = launch(backend, top_k_kernel, (tokens, splits), tiles)(
-        candidates=Output((tokens, splits, 2 * block), jnp.int32),
-        winners=Output((tokens, splits * k), jnp.int32) if splits > 1 else None,
-        out=Output((tokens, selection_width(k, rows.pool)), jnp.int32),
+    common = {"scores": scores, "rows": rows.ref(), "BLOCK": block}
+    choose = launch(backend, top_k_kernel, (tokens,), tiles)
+    out = Output((tokens, selection_width(k, rows.pool)), jnp.int32)
+    if capacity <= _SHORT.value * block:
+        return choose(lists=None, counts=None, out=out, K=k, SPLITS=0, ROOM=0, **common)["out"]
+
+    bucket_tiles = backend.tiles("bucket_maxima", tokens=tokens)
+    buckets = min(bucket_tiles["block_n"], 2 * block)
+    maxima = launch(backend, bucket_maxima_kernel, (tokens * 2 * block // buckets,), bucket_tiles)(
+        maxima=Output((tokens, 2 * block), jnp.float32), BLOCK_N=buckets, **common
+    )["maxima"]
+
+    list_tiles = backend.tiles("list_candidates", tokens=tokens, k=k)
+    step = min(max(list_tiles["block_n"], _RUN.value), 4 * block)
+    splits = min(tiles.get("splits", 1), triton.cdiv(capacity, block), _MOST_PARTS)
+    room = block + max(step, 2 * block)  # ties stop being listed within a step of the k-th
+    common |= {"K": k, "SPLITS": splits, "ROOM": room}
+    listed = launch(backend, list_candidates_kernel, (tokens * splits,), list_tiles)(
+        maxima=maxima,
+        lists=Output((tokens, splits, room, 2), jnp.int32),
+        counts=Output((tokens, splits), jnp.int32),
+        BLOCK_N=step,
         **common,
     )
-    if splits == 1:
-        return results["out"]
-    out = InPlace(results["out"], jnp.int32)
-    return launch(backend, top_k_merge_kernel, (tokens,), tiles)(winners=results["winners"], out=out, **common)["out"]
+    return choose(lists=InPlace(listed["lists"], jnp.int32), counts=listed["counts"], out=out, **common)["out"]
 
 
 @triton.jit
-def _load_ranks(scores: tl.tensor, positions: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.where(mask, as_rank(tl.load(scores + positions, mask, 0.0)), ABSENT)
+def _load_scores(scores: tl.tensor, starts: tl.tensor, stop: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    """Rows are whole pages, so it is safe to read all of a run that has begun."""
+    present = tl.arange(0, RUN)[None, :] < (stop - starts)[:, None]
+    return comparable(load_runs(scores, starts, starts < stop, RUN), present)
 
 
 @triton.jit
-def _load_run(scores: tl.tensor, first: tl.tensor, length: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
-    """Ranks from `first` on. Rows are whole pages, so reading on to a multiple of 16 is safe, and makes loads wide."""
-    positions = first + tl.arange(0, SIZE)
-    return tl.where(positions < length, _load_ranks(scores, positions, positions < tl.cdiv(length, 16) * 16), ABSENT)
-
-
-@triton.jit
-def _as_score(rank: tl.tensor) -> tl.tensor:
-    return tl.where(rank < 0, -1.0, 1.0) * tl.abs(rank).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _find_bar(ranks: tl.tensor, K: tl.constexpr, SLACK: tl.constexpr) -> tl.tensor:
-    """A rank that K to K + SLACK entries reach; or, if ties allow none, the K-th largest.
-
-    False position (the Illinois rule) takes half as many rounds as bisection, which follows it to bound the worst case.
-    """
-    AIM: tl.constexpr = K + SLACK / 2
-    high = tl.max(ranks) + 1
-    low = tl.min(tl.where(ranks == ABSENT, high, ranks))
-    reached = tl.sum((ranks >= low).to(tl.int32))
-    excess, lack, rounds, rose = reached - AIM, AIM + 0.0, 0, -1
-    while (reached > K + SLACK) & (low + 1 < high):
-        guess = as_rank(_as_score(low) + (_as_score(high) - _as_score(low)) * (excess / (excess + lack)))
-        middle = (low & high) + ((low ^ high) >> 1)  # their mean, without overflow
-        middle = tl.where((guess > low) & (guess < high) & (rounds < _GUESSES), guess, middle)
-        count = tl.sum((ranks >= middle).to(tl.int32))
-        rises = count >= K
-        low, reached = tl.where(rises, middle, low), tl.where(rises, count, reached)
-        high, kept = tl.where(rises, high, middle), tl.where(rises.to(tl.int32) == rose, 0.5, 1.0)
-        excess, lack = tl.where(rises, count - AIM, excess * kept), tl.where(rises, lack * kept, AIM - count)
-        rounds, rose = rounds + 1, rises.to(tl.int32)
-    return low
-
-
-@triton.jit
-def _best(ranks: tl.tensor, K: tl.constexpr) -> "tuple[tl.tensor, ...]":
-    """Which are the best K, the place of each among those, and the bar they cleared."""
-    tl.static_assert(ranks.shape[0] <= _MOST_CANDIDATES)
-    bar = _find_bar(ranks, K, 0)
-    above, level = (ranks > bar).to(tl.int32), (ranks == bar).to(tl.int32)
-    room = K - tl.sum(above)
-    running = tl.cumsum(above + (level << 16), 0)  # two counts in one scan
-    levels = running >> 16
-    chosen = (ranks > bar) | ((ranks == bar) & (levels <= room))
-    return chosen, (running & 0xFFFF) + tl.minimum(levels, room) - 1, bar
-
-
-@triton.jit
-def _choose(
-    scores: tl.tensor, candidates: tl.tensor, count: tl.tensor, K: tl.constexpr, SIZE: tl.constexpr
-) -> "tuple[tl.tensor, ...]":
-    """The candidates' positions, and the `_best` of them."""
-    tl.debug_barrier()  # other threads wrote the list
-    listed = tl.arange(0, SIZE) < count
-    positions = tl.load(candidates + tl.arange(0, SIZE), listed, 0)
-    chosen, places, bar = _best(_load_ranks(scores, positions, listed), K)
-    tl.debug_barrier()  # the caller may overwrite the list
-    return positions, chosen, places, bar
+def _run_slots(rows: RowsRef, sequence: tl.tensor, starts: tl.tensor, mask: tl.tensor, RUN: tl.constexpr) -> tl.tensor:
+    if RUN * rows.POOL <= _PAGE_SIZE:  # a run lies within a page
+        slots = load_slots(rows, sequence, starts, mask)[:, None] + tl.arange(0, RUN)[None, :]
+    else:
+        slots = load_slots(rows, sequence, starts[:, None] + tl.arange(0, RUN)[None, :], mask[:, None])
+    return slots
 
 
 @triton.jit
@@ -141,93 +105,167 @@ def _seen_slots(rows: RowsRef, sequence: tl.tensor, positions: tl.tensor, tokens
 
 
 @triton.jit
-def _select(
-    scores: tl.tensor, length: tl.tensor, candidates: tl.tensor, K: tl.constexpr, BLOCK: tl.constexpr
-) -> "tuple[tl.tensor, ...]":
-    """The best K of more than K scores, as `_choose` gives them."""
-    LIST: tl.constexpr = 2 * BLOCK
-    lanes = tl.arange(0, BLOCK)
-    maxima = tl.full((LIST,), ABSENT, tl.int32)
-    for first in tl.range(0, length, LIST, loop_unroll_factor=2):
-        maxima = tl.maximum(maxima, _load_run(scores, first, length, LIST))
-    bar = _find_bar(maxima, K, BLOCK // 8)
-
-    count = 0
-    upcoming = _load_run(scores, 0, length, BLOCK)
-    for first in range(0, length, BLOCK):
-        ranks, upcoming = upcoming, _load_run(scores, first + BLOCK, length, BLOCK)
-        found = tl.sum((ranks >= bar).to(tl.int32))
-        if count + found > LIST:
-            listed, best, places, bar = _choose(scores, candidates, count, K, LIST)
-            tl.store(candidates + places, listed, best)
-            bar += 1  # a later position loses a tie
-            count, found = K, tl.sum((ranks >= bar).to(tl.int32))
-        tl.store(candidates + count + tl.cumsum((ranks >= bar).to(tl.int32), 0) - 1, first + lanes, ranks >= bar)
-        count += found
-    return _choose(scores, candidates, count, K, LIST)
+def _as_candidates(slots: tl.tensor, scores: tl.tensor) -> tl.tensor:
+    """A slot and then its score, in one word so that one store lists both."""
+    return (scores.to(tl.int32, bitcast=True).to(tl.int64) << 32) | slots.to(tl.uint32).to(tl.int64)
 
 
 @triton.jit
-def _part_count(length: tl.tensor, BLOCK: tl.constexpr, SPLITS: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.cdiv(length, _PART * BLOCK), SPLITS)
+def bucket_maxima_kernel(
+    scores: tl.tensor,
+    rows: RowsRef,
+    maxima: tl.tensor,
+    BLOCK: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    BUCKETS: tl.constexpr = 2 * BLOCK
+    row = (tl.program_id(0) // (BUCKETS // BLOCK_N)).to(tl.int64)
+    length = tl.load(rows.lengths + row) // rows.POOL
+    if length <= _SHORT * BLOCK:
+        return
+    scores = scores_row(scores, rows, row)
+    buckets = tl.program_id(0) % (BUCKETS // BLOCK_N) * BLOCK_N + tl.arange(0, BLOCK_N)
+    tile = tl.arange(0, BLOCK_M)[:, None] * BUCKETS + buckets[None, :]
+    best = tl.full((BLOCK_M, BLOCK_N), float("-inf"), tl.float32)
+    for first in range(0, length, BLOCK_M * BUCKETS):
+        values = tl.load(
+            scores + first + tile, tile < tl.cdiv(length, _RUN) * _RUN - first, 0.0
+        )  # whole runs load wide
+        best = tl.where((tile < length - first) & (values > best), values, best)
+    tl.store(maxima + row * BUCKETS + buckets, tl.max(best, 0))
+
+
+@triton.jit
+def list_candidates_kernel(
+    scores: tl.tensor,
+    rows: RowsRef,
+    maxima: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROOM: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+) -> None:
+    SLACK: tl.constexpr = BLOCK // 8
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # the last rows may still be in the L2 cache
+    row, part = (program // SPLITS).to(tl.int64), program % SPLITS
+    length, sequence = tl.load(rows.lengths + row) // rows.POOL, tl.load(rows.sequences + row)
+    if length <= _SHORT * BLOCK:
+        return
+    scores = scores_row(scores, rows, row)
+    lists += program.to(tl.int64) * 2 * ROOM
+    share = tl.cdiv(length, SPLITS * _RUN) * _RUN
+    start, stop = part * share, tl.minimum((part + 1) * share, length)
+    runs, quads = tl.arange(0, BLOCK_N // _RUN) * _RUN, tl.arange(0, BLOCK // 2) * 4
+    upcoming = load_runs(scores, start + runs, start + runs < stop, _RUN)
+    bar, reached = find_bar(load_runs(maxima + row * 2 * BLOCK, quads, quads >= 0, 4), 2 * BLOCK, K, SLACK)
+
+    # Once K scores have reached the bar, later ones must beat it. Under many ties, that is worth a look at other parts.
+    earlier = 0
+    looked = 0
+    while (reached > K + SLACK) & (earlier < K) & (looked < start) & (start < stop):
+        earlier += count_true(_load_scores(scores, looked + quads, start, 4) >= as_score(bar))
+        looked += 2 * BLOCK
+
+    count = 0
+    for first in range(start, stop, BLOCK_N):
+        starts = first + runs
+        values, upcoming = upcoming, load_runs(scores + BLOCK_N, starts, starts + BLOCK_N < stop, _RUN)
+        slots = _run_slots(rows, sequence, starts, starts < stop, _RUN)
+        least = as_score(bar + (earlier + count >= K).to(tl.int32))
+        present = (1 << tl.minimum(tl.maximum(stop - starts, 0), _RUN)) - 1
+        bits = tl.where(least == float("-inf"), present, present & as_bits(values >= least))  # NaN reaches only that
+        listed, count = count, count + tl.sum(count_bits(bits))
+        if count <= ROOM:
+            store_marked(lists + 2 * listed, bits, _as_candidates(slots, values))
+    padding = count + tl.arange(0, _GROUP)
+    tl.store(lists + 2 * padding, -1, padding < ROOM)
+    tl.store(counts + program, tl.cdiv(count, _GROUP) * _GROUP)
+
+
+@triton.jit
+def _choose_among_candidates(
+    scores: tl.tensor,
+    rows: RowsRef,
+    sequence: tl.tensor,
+    length: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
+    out: tl.tensor,
+    K: tl.constexpr,
+    BLOCK: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROOM: tl.constexpr,
+) -> None:
+    sizes: tl.tuple = ()
+    total, overflowed = 0, False
+    for part in tl.static_range(SPLITS):
+        sizes += (tl.load(counts + part),)
+        total, overflowed = total + sizes[part], overflowed | (sizes[part] > ROOM)
+    total = tl.where(overflowed, length, total)
+
+    groups = tl.arange(0, 2 * BLOCK // _GROUP) * _GROUP
+    kept = 0
+    for first in range(0, tl.maximum(total - BLOCK, 1), BLOCK):
+        places, end = first + groups, 0
+        for part in tl.static_range(SPLITS - 1):  # skips the room that each list leaves unused
+            end += sizes[part]
+            places += tl.where(first + groups >= end, ROOM - sizes[part], 0)
+        held = (groups < BLOCK) & (kept > 0)  # the best so far, which overwrote the start of the first list
+        places = tl.multiple_of(tl.where(held, groups, places), _GROUP)
+        left = tl.where(held, kept, total - first) - groups
+        unlisted = overflowed & ~held & (left > 0)
+
+        candidates = load_runs(lists, 2 * places, ~unlisted & (left > 0), 2 * _GROUP)
+        slots, words = candidates.reshape(groups.shape[0], _GROUP, 2).split()
+        slots = tl.where(unlisted[:, None], _run_slots(rows, sequence, first + groups, unlisted, _GROUP), slots)
+        values = load_runs(scores, first + groups, unlisted, _GROUP)
+        values = tl.where(unlisted[:, None], values, words.to(tl.float32, bitcast=True))
+        present = (tl.arange(0, _GROUP)[None, :] < left[:, None]) & (slots >= 0)
+        count = count_true(present)
+        bits = mark_best(comparable(values, present), count, K)
+        if total - first <= 2 * BLOCK:
+            store_marked(out, bits, slots)
+        else:
+            store_marked(lists, bits, _as_candidates(slots, values))
+            tl.debug_barrier()  # other threads read them next
+        kept = tl.minimum(count, K)
 
 
 @triton.jit
 def top_k_kernel(
     scores: tl.tensor,
     rows: RowsRef,
-    candidates: tl.tensor,
-    winners: tl.tensor,
+    lists: tl.tensor,
+    counts: tl.tensor,
     out: tl.tensor,
     K: tl.constexpr,
     BLOCK: tl.constexpr,
     SPLITS: tl.constexpr,
+    ROOM: tl.constexpr,
 ) -> None:
     row = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # the longest rows start first
-    part, tokens, sequence = tl.program_id(1), tl.load(rows.lengths + row), tl.load(rows.sequences + row)
+    tokens, sequence = tl.load(rows.lengths + row), tl.load(rows.sequences + row)
     length = tokens // rows.POOL
-    parts = _part_count(length, BLOCK, SPLITS)
-    if part > 0 and part >= parts:
-        return
+    scores = scores_row(scores, rows, row)
     out += row * (K + 1 if rows.POOL > 1 else K)
     if rows.POOL > 1:
         tl.store(out + K, _seen_slots(rows, sequence, tl.maximum(length, K), tokens))
     if length <= K:
         lanes = tl.arange(0, BLOCK)
         tl.store(out + lanes, _seen_slots(rows, sequence, lanes, tokens), lanes < K)
-        return
-    SHORT: tl.constexpr = min(4 * BLOCK, _MOST_CANDIDATES)
-    if length <= SHORT:
-        best, order, _bar = _best(_load_run(scores_row(scores, rows, row), 0, length, SHORT), K)
-        tl.store(out + order, load_slots(rows, sequence, tl.arange(0, SHORT), tl.arange(0, SHORT) < length), best)
-        return
-
-    share = tl.cdiv(length, parts * 16) * 16
-    start = part * share
-    scores = scores_row(scores, rows, row) + start
-    candidates += (row * SPLITS + part) * (2 * BLOCK)
-    positions, chosen, places, _ = _select(scores, tl.minimum(share, length - start), candidates, K, BLOCK)
-    if parts == 1:
-        tl.store(out + places, load_slots(rows, sequence, positions, chosen), chosen)
-    elif SPLITS > 1:
-        tl.store(winners + (row * SPLITS + part) * K + places, start + positions, chosen)
-
-
-@triton.jit
-def top_k_merge_kernel(
-    scores: tl.tensor,
-    rows: RowsRef,
-    winners: tl.tensor,
-    out: tl.tensor,
-    K: tl.constexpr,
-    BLOCK: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> None:
-    SIZE: tl.constexpr = triton.next_power_of_2(SPLITS) * BLOCK
-    row = tl.program_id(0).to(tl.int64)
-    parts = _part_count(tl.load(rows.lengths + row) // rows.POOL, BLOCK, SPLITS)
-    if parts > 1:
-        scores = scores_row(scores, rows, row)
-        positions, chosen, places, _ = _choose(scores, winners + row * SPLITS * K, parts * K, K, SIZE)
-        slots = load_slots(rows, tl.load(rows.sequences + row), positions, chosen)
-        tl.store(out + row * (K + 1 if rows.POOL > 1 else K) + places, slots, chosen)
+    elif length <= _SHORT * BLOCK:
+        starts = tl.arange(0, _SHORT * BLOCK // _RUN) * _RUN
+        runs = _load_scores(scores, starts, length, _RUN)
+        if _RUN * rows.POOL <= _PAGE_SIZE:
+            slots = load_slots(rows, sequence, starts, starts < length)
+            store_marked_ranges(out, mark_best(runs, length, K), slots)
+        else:
+            store_marked(out, mark_best(runs, length, K), _run_slots(rows, sequence, starts, starts < length, _RUN))
+    elif lists is not None:
+        lists += row * SPLITS * 2 * ROOM
+        counts += row * SPLITS
+        _choose_among_candidates(scores, rows, sequence, length, lists, counts, out, K, BLOCK, SPLITS, ROOM)

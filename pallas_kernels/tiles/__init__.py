@@ -32,6 +32,8 @@ SHAPES = {
     "weighted_sum": ("tokens",),
     "prepare_index": ("tokens",),
     "mqa_logits": ("tokens", "per_sequence"),
+    "bucket_maxima": ("tokens",),
+    "list_candidates": ("tokens", "k"),
     "top_k": ("tokens", "k"),
     "prepare_mla": ("tokens",),
     "sparse_mla": ("tokens", "heads", "item_bytes"),

@@ -13,6 +13,8 @@ operations:
   weighted_sum: [{block_n: 1024}]
   prepare_index: [{num_warps: 1}]
   mqa_logits: [{rows: 32, programs: 1, num_stages: 1}]
+  bucket_maxima: [{block_m: 64, block_n: 4096}]
+  list_candidates: [{block_n: 8192}]
   top_k: [{num_warps: 1}]
   prepare_mla: [{block_m: 64, block_n: 128, key_rows: 64}]
   sparse_mla: [{block_h: 16, block_n: 64, splits: 1, num_stages: 1}]

@@ -46,9 +46,20 @@ operations:
   mqa_logits:
     - {up_to: {per_sequence: 8}, rows: 8, programs: 1024, num_warps: 4, num_stages: 2, matrix_instr_nonkdim: 32}
     - {rows: 2, programs: 8192, num_warps: 2, num_stages: 2, matrix_instr_nonkdim: 32}
+  bucket_maxima:
+    - {up_to: {tokens: 16}, block_m: 32, block_n: 32, num_warps: 2}
+    - {up_to: {tokens: 256}, block_m: 8, block_n: 256, num_warps: 2}
+    - {block_m: 4, block_n: 1024, num_warps: 4}
+  list_candidates:
+    - {up_to: {k: 256}, block_n: 1024, num_warps: 1}
+    - {up_to: {k: 1024}, block_n: 2048, num_warps: 2}
+    - {block_n: 4096, num_warps: 4}
   top_k:
-    - {up_to: {k: 256}, num_warps: 1}
-    - {up_to: {tokens: 64}, splits: 4, num_warps: 8}
+    - {up_to: {k: 256}, splits: 2, num_warps: 1}
+    - {up_to: {k: 1024, tokens: 32}, splits: 16, num_warps: 2}
+    - {up_to: {k: 1024}, splits: 2, num_warps: 2}
+    - {up_to: {tokens: 16}, splits: 16, num_warps: 8}
+    - {up_to: {tokens: 256}, splits: 4, num_warps: 8}
     - {num_warps: 8}
   prepare_mla:
     - {up_to: {tokens: 2}, block_m: 1, block_n: 32, key_rows: 1, num_warps: 2}

@@ -87,12 +87,27 @@ operations:
     - {up_to: {per_sequence: 2}, rows: 2, programs: 1056, num_warps: 4, num_stages: 3}
     - {up_to: {per_sequence: 8}, rows: 8, programs: 792, num_warps: 4, num_stages: 5}
     - {rows: 4, programs: 2048, num_warps: 4, num_stages: 5, maxnreg: 128}
+  bucket_maxima:
+    - {up_to: {tokens: 8}, block_m: 32, block_n: 32, num_warps: 4}
+    - {up_to: {tokens: 16}, block_m: 16, block_n: 64, num_warps: 4}
+    - {up_to: {tokens: 128}, block_m: 8, block_n: 256, num_warps: 4}
+    - {up_to: {tokens: 256}, block_m: 4, block_n: 512, num_warps: 4}
+    - {block_m: 2, block_n: 1024, num_warps: 4}
+  list_candidates:
+    - {up_to: {k: 256}, block_n: 512, num_warps: 1}
+    - {up_to: {k: 1024, tokens: 256}, block_n: 2048, num_warps: 4}
+    - {up_to: {k: 1024}, block_n: 1024, num_warps: 2}
+    - {up_to: {tokens: 16}, block_n: 8192, num_warps: 16}
+    - {block_n: 4096, num_warps: 8}
   top_k:
     - {up_to: {k: 256}, splits: 4, num_warps: 1}
-    - {up_to: {tokens: 64}, splits: 4, num_warps: 8}
-    - {up_to: {tokens: 256}, num_warps: 8}
-    - {up_to: {k: 1024}, num_warps: 4}
-    - {num_warps: 8, maxnreg: 128}
+    - {up_to: {k: 1024, tokens: 32}, splits: 16, num_warps: 4}
+    - {up_to: {k: 1024, tokens: 256}, splits: 4, num_warps: 4}
+    - {up_to: {k: 1024}, num_warps: 2}
+    - {up_to: {tokens: 8}, splits: 16, num_warps: 8}
+    - {up_to: {tokens: 32}, splits: 8, num_warps: 8}
+    - {up_to: {tokens: 128}, splits: 4, num_warps: 8}
+    - {num_warps: 8, maxnreg: 80}
   prepare_mla:
     - {up_to: {tokens: 2}, block_m: 1, block_n: 32, key_rows: 1, num_warps: 2}
     - {up_to: {tokens: 128}, block_m: 16, block_n: 32, key_rows: 2, num_warps: 4}

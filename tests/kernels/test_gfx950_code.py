@@ -51,11 +51,10 @@ CASES = {
     "prepare_index": (test_indexer.test_fused_indexer, WIDE, SMALL),
     "pooled_index": (test_pooled_keys.test_pooling_and_cache_write, WIDE, SMALL_FLASH, [9, 1, 2], [62, 7, 1], None, 0),
     "mqa_logits": (test_indexer.test_logits, WIDE, SMALL, None),
-    # gfx950's tiles split only a choice of more than 256.
-    "top_k top_k_merge": (
+    "bucket_maxima list_candidates top_k": (
         test_indexer.test_top_k_is_exact_and_breaks_ties_by_position,
         WIDE,
-        replace(SMALL, top_k=272),
+        replace(SMALL, top_k=272),  # for several waves
     ),
     "sparse_mla merge_splits": (test_mla.test_sparse_attention, WIDE, SMALL, "decode", FP8_OCP),
     "prepare_mla mask expand_keys dense_mla expand_values": (

@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 from pallas_kernels.architecture import FP8_OCP
+from pallas_kernels.indexer import top_k
 from pallas_kernels.indexer.top_k import top_k_slots
+from pallas_kernels.launcher import launch
 from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.tiles import Rule, TileTable
 from tests.support.kernels.indexer import index_inputs, random_queries, score, score_patterns, write_index
@@ -60,9 +62,51 @@ def test_top_k_is_exact_and_breaks_ties_by_position(pair, size):
         np.testing.assert_array_equal(run(backend, lambda *inputs: top_k_slots(*inputs, k), scores, rows), expected)
 
 
-@pytest.mark.parametrize(("k", "length", "parts"), [(32, 3601, 8), (8192, 2**20, 2)])
-def test_top_k_cuts_no_more_parts_than_can_each_give_k_and_be_merged(pair, k, length, parts):
-    backend = replace(pair.triton, tile_table=TileTable((Rule("top_k", (), (("splits", 16),)),)))
-    rows = Random().rows([1], [length])
+def with_parts(backend, parts):
+    rule = Rule("top_k", (), (("splits", parts), ("num_warps", 1)))
+    return replace(backend, tile_table=TileTable((rule, *backend.tile_table.rules)))
+
+
+def crowded_scores(random, capacity):
+    """A quarter of the buckets hold all the best, so a quarter of the row reaches the bar. Then the same, with ties."""
+    noise = random.normal(capacity, dtype=np.float32) + 100 * (np.arange(capacity) % 4 == 0)
+    return np.stack([noise, np.round(noise)]).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("parts", "pool"), [(3, 4), (20, 1), (1, 1), (1, 16)], ids=["in-turns", "padded", "overflowing", "small-pages"]
+)
+def test_top_k_of_more_candidates_than_one_turn_holds(pair, parts, pool):
+    random, k = Random(), 30
+    rows = random.rows([1] * 4, [700 * pool + 1] * 2 + [4 * k * pool] * 2).pooled(pool)
+    scores = np.tile(crowded_scores(random, rows.capacity), (2, 1))
+    actual, expected = (
+        run(backend, lambda *inputs: top_k_slots(*inputs, k), scores, rows)
+        for backend in (with_parts(pair.triton, parts), pair.xla)
+    )
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_top_k_lists_few_of_a_row_of_ties(pair, monkeypatch):
+    counts = []
+
+    def note_counts(*arguments):
+        def call(**inputs):
+            results = launch(*arguments)(**inputs)
+            counts.append(results.get("counts"))
+            return results
+
+        return call
+
+    monkeypatch.setattr(top_k, "launch", note_counts)
+    k, rows = 32, Random().rows([1], [2048])
+    selected = top_k_slots(with_parts(pair.triton, 4), np.ones((1, rows.capacity), np.float32), rows, k)
+    np.testing.assert_array_equal(selected[0], slots_of(rows, 0, np.arange(k)))
+    assert counts[1].tolist() == [[4 * k, 0, 0, 0]]  # one step of the first part
+
+
+@pytest.mark.parametrize(("length", "grids"), [(8192, [1]), (8256, [5, 1]), (2**20, [32, 1])])
+def test_top_k_cuts_no_more_parts_than_the_capacity_is_worth(pair, length, grids):
+    k, backend, rows = 2048, with_parts(pair.triton, 64), Random().rows([1], [length])
     traced = jax.make_jaxpr(lambda scores: top_k_slots(backend, scores, rows, k))(np.zeros((1, rows.capacity), "f4"))
-    assert [launch.grid[1] for launch in launches_in(traced.jaxpr)] == [parts, 1]
+    assert [each.grid[0] for each in launches_in(traced.jaxpr)][-2:] == grids
