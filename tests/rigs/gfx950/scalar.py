@@ -24,6 +24,7 @@ _LOGIC = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "andn2": lambda a, b: a & ~b,
+    "orn2": lambda a, b: a | ~b,
 }
 
 

@@ -89,6 +89,7 @@ def _product_24(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     v_bfe_i32=(I32, [I32] * 3, lambda a, offset, width: bit_field(a, offset & 31, width & 31)),
     v_bfrev_b32=(U32, [U32], reverse_bits),
     v_bcnt_u32_b32=(U32, [U32] * 2, lambda a, b: np.bitwise_count(a) + b),
+    v_ffbl_b32=(U32, [U32], lambda a: np.where(a == 0, ~a, np.bitwise_count(~a & a - 1))),
     v_mbcnt_lo_u32_b32=(U32, [U32] * 2, lambda a, b: np.bitwise_count(a & (1 << LANES) - 1) + b),
     v_mbcnt_hi_u32_b32=(U32, [U32] * 2, lambda a, b: np.bitwise_count(a & (1 << LANES) - 1 >> 32) + b),
     v_perm_b32=(U32, [U32] * 3, _permute_bytes),
