@@ -17,7 +17,7 @@ from glmjax.model.indexer import Indexer, IndexerLayer
 from glmjax.model.kda import DeltaAttention
 from glmjax.model.mlp import DenseMLP
 from glmjax.model.moe import MixtureOfExperts
-from glmjax.model.parts.copies import declare_ptpc_copies, declare_whole_copies
+from glmjax.model.parts.copies import declare_copies
 from glmjax.model.parts.loops import LayerStacks, Loop
 from glmjax.model.parts.step import Partial, Step
 from glmjax.model.parts.weights import Scope
@@ -57,10 +57,7 @@ def declare_layers(
         )
     stacks = nnx.Dict({name: _BLOCKS[kind](own, scope.at(*each)) for (kind, name, own), each in members.items()})
     for kind, name, _ in members:
-        if kind == "kda":
-            declare_ptpc_copies(stacks[name], scope.runtime.ptpc, scope.runtime.backend.fp8)
-        if kind == "mla":
-            declare_whole_copies(stacks[name], scope.runtime.layout)
+        declare_copies(kind, stacks[name], scope.runtime)
     return stacks, layers
 
 

@@ -17,7 +17,7 @@ from pallas_kernels.moe.swiglu import expert_swiglu
 
 class MixtureOfExperts(Block):
     def __init__(self, config: ModelConfig, scope: Scope) -> None:
-        self.input = mlp_input(config, scope)
+        self.input, self.chosen = mlp_input(config, scope), config.num_experts_per_tok
         scope = scope.within("mlp")
         self.gate = scope.linear("gate", config.n_routed_experts, config.hidden_size)
         self.gate_bias = scope.gain("gate.e_score_correction_bias", config.n_routed_experts)
@@ -33,7 +33,7 @@ class MixtureOfExperts(Block):
         bias, lengths = self.gate_bias.at(at.weights), step.attention.rows.lengths
         routing = route(backend, x.products["gate"], lengths, bias, experts.rule)
         tokens, routing = experts.dispatch(step, x.normed, routing)
-        step.observe("experts", at.number, routing.experts[:, : experts.rule.CHOSEN])
+        step.observe("experts", at.number, routing.experts[:, : self.chosen])
 
         # The shared expert, plus the weighted sum of each token's own.
         shared = gated_mlp(step, tokens, experts.shared) if experts.shared else None

@@ -15,7 +15,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Shaped
 
 from glmjax.errors import InputError
-from glmjax.model.parts.runtime import PTPCWindows
+from glmjax.model.parts.runtime import Runtime
 from glmjax.model.parts.weights import Linear, TensorSpec
 from glmjax.parallel.layout import Axis, Layout
 from pallas_kernels.backend import FLOAT32
@@ -66,15 +66,12 @@ class PerChannelCopy(Linear):
         return _per_channel(original.weight.get_value(), original.format.dtype, self.format.dtype)
 
 
-def declare_ptpc_copies(kda: nnx.Module, windows: PTPCWindows, fp8: np.dtype) -> None:
-    for use, names in _PTPC.items():
-        for name in names if getattr(windows, use) else ():
-            getattr(kda, name).copy = PerChannelCopy(getattr(kda, name), use, fp8)
-
-
-def declare_whole_copies(attention: nnx.Module, layout: Layout) -> None:
-    for name in _BY_HEAD if layout.ways("prompt_tokens") > 1 else ():
-        getattr(attention, name).copy = WholeCopy(getattr(attention, name), layout)
+def declare_copies(kind: str, block: nnx.Module, runtime: Runtime) -> None:
+    for use, names in _PTPC.items() if kind == "kda" else ():
+        for name in names if getattr(runtime.ptpc, use) else ():
+            getattr(block, name).copy = PerChannelCopy(getattr(block, name), use, runtime.backend.fp8)
+    for name in _BY_HEAD if kind == "mla" and runtime.layout.ways("prompt_tokens") > 1 else ():
+        getattr(block, name).copy = WholeCopy(getattr(block, name), runtime.layout)
 
 
 def copied_weights(model: nnx.Module) -> list[Linear]:

@@ -9,13 +9,17 @@ from jaxtyping import Array, Bool, Float
 
 from pallas_kernels.arrays.history import Ring
 from pallas_kernels.arrays.paging import PagedCache
+from pallas_kernels.attention.dense import dense_mla
 from pallas_kernels.comm.codec import decode
 from pallas_kernels.formats.activations import Activations, Forms
 from pallas_kernels.formats.stacks import apply_scales, from_storage
+from pallas_kernels.indexer.logits import mqa_logits
 from pallas_kernels.indexer.prepare import IndexQueries
+from pallas_kernels.kda.reference import kda
 from pallas_kernels.kda.state import KDAState
+from pallas_kernels.linear.projection import linear_partials
 from pallas_kernels.moe.router import Routing
-from pallas_kernels.residual.norm_linear import NormLinear
+from pallas_kernels.residual.norm_linear import NormLinear, norm_linear
 
 # Limits of the relative error in norm. A BF16 rounding costs 2e-3, and the two sides round at a few different points.
 _WIDE_LIMIT = 1e-2
@@ -46,10 +50,10 @@ def limit_of(forms: Forms) -> float:
 
 def distances(operation: str, arguments: dict[str, Any], actual: Any, expected: Any) -> Iterator[Distance]:
     """One for each array of the result."""
-    if operation in ("linear_partials", "norm_linear"):
+    if operation in (linear_partials.name, norm_linear.name):
         actual, expected = _summed(actual), _summed(expected)
     actual = _without_freedoms(operation, arguments, actual, expected)
-    skipped = 1 - arguments["dense"].rows if operation == "dense_mla" else arguments.get("skipped")
+    skipped = 1 - arguments["dense"].rows if operation == dense_mla.name else arguments.get("skipped")
     parts = (jax.tree.leaves(each, is_leaf=lambda node: isinstance(node, _PARTS)) for each in (actual, expected))
     for mine, theirs in zip(*parts, strict=True):
         if isinstance(mine, Activations) and not alike(mine, theirs):
@@ -71,10 +75,10 @@ def _summed(result: Any) -> Any:
 
 def _without_freedoms(operation: str, arguments: dict[str, Any], actual: Any, expected: Any) -> Any:
     """Puts the reference's values wherever the kernel is allowed others."""
-    if operation == "mqa_logits":
+    if operation == mqa_logits.name:
         rows = arguments["rows"]
         return jnp.where(jnp.arange(rows.capacity) < rows.lengths[:, None] // rows.pool, actual, expected)
-    if operation == "kda":
+    if operation == kda.name:
         return jnp.where(arguments["metadata"].rows.lengths[:, None] > 0, actual[0], expected[0]), actual[1]
     if isinstance(actual, Routing):  # now and then, a token's scores for two experts lie within FP32 rounding
         differs, tokens = (actual.experts != expected.experts).any(axis=1), len(actual.experts)

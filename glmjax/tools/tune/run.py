@@ -16,7 +16,7 @@ from glmjax.model.attention import SparseAttention
 from glmjax.model.decoder import Decoder
 from glmjax.model.kda import DeltaAttention
 from glmjax.model.moe import MixtureOfExperts
-from glmjax.model.parts.copies import declare_ptpc_copies
+from glmjax.model.parts.copies import declare_copies
 from glmjax.model.parts.runtime import PTPCWindows, Runtime
 from glmjax.tools.tune.search import NOISE, climb, measure, with_rules
 from glmjax.tools.tune.trial import Trial
@@ -33,7 +33,7 @@ class Tuning:
         one_layer = jax.tree.map(lambda spec: replace(spec, shape=(1, *spec.shape[1:])), declared)
         for stack in one_layer.stacks.values():
             if isinstance(stack, DeltaAttention):
-                declare_ptpc_copies(stack, PTPCWindows(_ALWAYS, _ALWAYS), declared.runtime.backend.fp8)
+                declare_copies("kda", stack, replace(declared.runtime, ptpc=PTPCWindows(_ALWAYS, _ALWAYS)))
         self._model, self._sizes, self._context, self._path = with_random_weights(one_layer), sizes, context, path
         self._runtime = replace(declared.runtime, ptpc=PTPCWindows())
         self._kept = {_place(rule): rule for rule in under_file(TileTable(()), path).rules} if path.exists() else {}
