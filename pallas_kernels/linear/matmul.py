@@ -160,20 +160,7 @@ def project(
         return tl.sum(row_terms(x, rows, weight, entry, first_output, BLOCK_N, QUANTIZE, ALIGNED), 2)
     elif weight.SLICES > 1:
         return project_sliced(
-            x,
-            rows,
-            live,
-            weight,
-            None,
-            False,
-            entry,
-            first_output,
-            BLOCK_N,
-            NUM_STAGES,
-            split,
-            SPLITS,
-            QUANTIZE,
-            ALIGNED,
+            x, rows, live, weight, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS, QUANTIZE, ALIGNED
         )[0]
     else:
         start, stop = share_of_steps(weight, split, SPLITS)

@@ -17,8 +17,6 @@ def project_sliced(
     rows: tl.tensor,
     live: tl.tensor,
     weight: MatrixRef,
-    twin: MatrixRef,
-    TWINS: tl.constexpr,
     entry: tl.tensor,
     first_output: tl.tensor,
     BLOCK_N: tl.constexpr,
@@ -27,6 +25,8 @@ def project_sliced(
     SPLITS: tl.constexpr,
     QUANTIZE: tl.constexpr = True,
     ALIGNED: tl.constexpr = True,
+    twin: "MatrixRef | None" = None,
+    TWINS: tl.constexpr = False,  # Triton 3.6 cannot ask whether a tuple that holds a None is None
 ) -> "tuple[tl.tensor, tl.tensor]":
     """`matmul.project` for `weight` and, with TWINS, for a `twin` of the same shape and format."""
     DIRECT: tl.constexpr = NUM_STAGES == 1

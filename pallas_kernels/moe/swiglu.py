@@ -143,7 +143,7 @@ def swiglu_kernel(
         lifted = project(x, rows, live, up, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS)
     elif gate.SLICES > 1:
         gated, lifted = project_sliced(
-            x, rows, live, gate, up, True, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS
+            x, rows, live, gate, entry, first_output, BLOCK_N, NUM_STAGES, split, SPLITS, twin=up, TWINS=True
         )
     else:
         gated, lifted = new_accumulator(gate, BLOCK_M, BLOCK_N), new_accumulator(up, BLOCK_M, BLOCK_N)
