@@ -14,6 +14,7 @@ from pallas_kernels.formats.activations import Forms
 from pallas_kernels.indexer.top_k import top_k_slots
 from tests.support.kernels.attention import random_kv_b
 from tests.support.kernels.flash import with_tiles
+from tests.support.kernels.gfx950_cases import GFX950, SHARE, as_gfx950_code
 from tests.support.kernels.inputs import (
     BF16_ERROR,
     FP8_BLOCKS,
@@ -130,3 +131,20 @@ def test_chunks_that_the_scratch_memory_cannot_hold_gather(pair):
 def test_decoding_and_small_steps_attend_to_nothing_densely(pair):
     for step in (Step.of([4] * 512, [9] * 512, per_sequence=4), Step.of([100], [0])):
         assert jax.eval_shape(lambda step: choose_dense_prompts(pair.triton, *step, 8, 1), step) is None
+
+
+test_as_gfx950_code = as_gfx950_code(
+    {
+        "prepare_mla mask expand_keys dense_mla expand_values": (
+            test_a_step_with_dense_and_gathered_rows,
+            GFX950,
+            SMALL,
+            1,
+            FP8_BLOCKS,
+            BFLOAT16,
+        )
+    },
+    at_real_widths={
+        "mask": (test_the_mask_has_a_bit_for_each_selected_token, GFX950, replace(SHARE, heads=SMALL.heads), 4)
+    },
+)

@@ -8,6 +8,7 @@ from pallas_kernels.attention.values import expand_values
 from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.formats.activations import Forms
 from tests.support.kernels.attention import attend, attention_inputs, latent_inputs, random_kv_b, write_latents
+from tests.support.kernels.gfx950_cases import GFX950, SHARE, as_gfx950_code
 from tests.support.kernels.inputs import (
     BF16_ERROR,
     FP8_BLOCKS,
@@ -77,3 +78,9 @@ def test_plain_weights_with_a_latent_narrower_than_a_tile(pair):
     inputs = latent_inputs(Random(), size, 70, PLAIN, BFLOAT16)
     (actual, _), (expected, _) = pair.run(write_latents, *inputs)
     assert error(actual, expected) < BF16_ERROR
+
+
+test_as_gfx950_code = as_gfx950_code(
+    {"sparse_mla merge_splits": (test_sparse_attention, GFX950, SMALL, "decode", FP8_OCP)},
+    at_real_widths={"sparse_mla": (test_sparse_attention, GFX950, SHARE, "decode", FP8_OCP)},
+)

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.comm import codec
+from tests.support.kernels.gfx950_cases import GFX950, as_gfx950_code
 from tests.support.kernels.inputs import SMALL, Random, error, run
 
 
@@ -37,3 +38,6 @@ def test_a_value_that_is_not_finite_spoils_only_its_own_group(pair, value):
         decoded = run(backend, lambda backend, values: round_trip(backend, values, 8), values)
         assert error(decoded[:, 32:], values[:, 32:]) < 0.006
         assert not np.isfinite(decoded[:, :32].astype(np.float32)).any()
+
+
+test_as_gfx950_code = as_gfx950_code({"codec": (test_each_side_reads_the_others_bytes, GFX950, SMALL, 4)})

@@ -10,8 +10,9 @@ from pallas_kernels.indexer.top_k import top_k_slots
 from pallas_kernels.launcher import launch
 from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.tiles import Rule, TileTable
+from tests.support.kernels.gfx950_cases import GFX950, SHARE, as_gfx950_code
 from tests.support.kernels.indexer import index_inputs, random_queries, score, score_patterns, write_index
-from tests.support.kernels.inputs import FP8_ERROR, Random, error, run, slots_of, with_pallas
+from tests.support.kernels.inputs import FP8_ERROR, SMALL, Random, error, run, slots_of, with_pallas
 
 
 @with_pallas()
@@ -110,3 +111,17 @@ def test_top_k_cuts_no_more_parts_than_the_capacity_is_worth(pair, length, grids
     k, backend, rows = 2048, with_parts(pair.triton, 64), Random().rows([1], [length])
     traced = jax.make_jaxpr(lambda scores: top_k_slots(backend, scores, rows, k))(np.zeros((1, rows.capacity), "f4"))
     assert [each.grid[0] for each in launches_in(traced.jaxpr)][-2:] == grids
+
+
+test_as_gfx950_code = as_gfx950_code(
+    {
+        "prepare_index": (test_fused_indexer, GFX950, SMALL),
+        "mqa_logits": (test_logits, GFX950, SMALL, None),
+        "bucket_maxima list_candidates top_k": (
+            test_top_k_is_exact_and_breaks_ties_by_position,
+            GFX950,
+            replace(SMALL, top_k=272),
+        ),
+    },
+    at_real_widths={"mqa_logits": (test_logits, GFX950, SHARE, 1)},
+)

@@ -9,7 +9,8 @@ from pallas_kernels.attention.sparse import selected_slots, sparse_mla
 from pallas_kernels.backend import BFLOAT16, FLOAT32
 from pallas_kernels.indexer.top_k import top_k_slots
 from tests.support.kernels.attention import latent_inputs, write_latents
-from tests.support.kernels.flash import each_size
+from tests.support.kernels.flash import SMALL_FLASH, each_size
+from tests.support.kernels.gfx950_cases import GFX950, as_gfx950_code
 from tests.support.kernels.indexer import (
     POOL,
     pool_slots,
@@ -182,3 +183,8 @@ def test_query_absorption_and_cache_write(pair, flash, regime, weight_format, ca
     untouched = np.ones(cache.data.shape[:2], bool)
     untouched[1, slots[slots >= 0]] = False
     np.testing.assert_array_equal(written.data[untouched], cache.data[untouched])
+
+
+test_as_gfx950_code = as_gfx950_code(
+    {"pooled_index": (test_pooling_and_cache_write, GFX950, SMALL_FLASH, [9, 1, 2], [62, 7, 1], None, 0)}
+)

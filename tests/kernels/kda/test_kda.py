@@ -6,7 +6,8 @@ from pallas_kernels.backend import BFLOAT16, FLOAT32
 from pallas_kernels.kda.chunked import CHUNK
 from pallas_kernels.kda.inputs import KDAInputs
 from pallas_kernels.kda.reference import keep_tokens
-from tests.support.kernels.flash import FP32_ERROR, each_size, with_tiles
+from tests.support.kernels.flash import FP32_ERROR, REAL_FLASH, SMALL_FLASH, each_size, with_tiles
+from tests.support.kernels.gfx950_cases import GFX950, as_gfx950_code
 from tests.support.kernels.inputs import BF16_ERROR, Random, error, run
 from tests.support.kernels.kda import kda_inputs, kda_state, kda_weights, mix, step_inputs
 from tests.support.kernels.steps import Step
@@ -169,3 +170,16 @@ def test_a_sequence_is_the_same_alone_and_in_a_batch(pair, flash):
     own_outputs, own_after = run(backend, mix, own_inputs, weights, alone, own_state)
     np.testing.assert_array_equal(own_outputs, outputs[own_rows])
     np.testing.assert_array_equal(own_after.matrices[1, 1], after.matrices[1, 1])
+
+
+test_as_gfx950_code = as_gfx950_code(
+    {
+        "kda_decode kda_factor kda_summarize kda_chain kda_scan": (
+            test_prompt_chunks_beside_decoding_rows,
+            GFX950,
+            SMALL_FLASH,
+        ),
+        "kda_keep": (test_keeping_each_number_of_tokens, GFX950, SMALL_FLASH),
+    },
+    at_real_widths={"kda_scan": (test_a_long_prompt_under_each_tile_rule, GFX950, REAL_FLASH, 200)},
+)

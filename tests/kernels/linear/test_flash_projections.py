@@ -10,7 +10,8 @@ from pallas_kernels.formats.stacks import PER_CHANNEL, WHOLE, WeightFormat
 from pallas_kernels.kda.gated_norm import gated_norm
 from pallas_kernels.linear.projection import linear
 from pallas_kernels.moe.swiglu import swiglu
-from tests.support.kernels.flash import each_size
+from tests.support.kernels.flash import SMALL_FLASH, each_size
+from tests.support.kernels.gfx950_cases import GFX950, as_gfx950_code
 from tests.support.kernels.inputs import (
     BF16_ERROR,
     FP8_BLOCKS,
@@ -109,3 +110,11 @@ def test_the_swiglu_limit(pair, flash, regime, weight_format):
     actual, expected = pair.run(operation, x, gate, up)
     assert error(actual, expected) < BF16_ERROR
     assert np.abs(actual.astype(FLOAT32)).max() == limit * limit
+
+
+test_as_gfx950_code = as_gfx950_code(
+    {
+        "quantize": (test_wide_activations_are_quantised_for_per_channel_weights, GFX950, SMALL_FLASH, "few"),
+        "gated_norm": (test_gated_norm, GFX950, SMALL_FLASH, Forms(group=128), 128),
+    }
+)

@@ -13,6 +13,7 @@ from pallas_kernels.moe.swiglu import swiglu
 from pallas_kernels.residual.norm import rms_norm
 from pallas_kernels.tiles import Rule, TileTable
 from tests.support.checkpoints import dequantize_mxfp4, quantize_mxfp4
+from tests.support.kernels.gfx950_cases import GFX950_FP4, SHARE, as_gfx950_code
 from tests.support.kernels.inputs import (
     BF16_ERROR,
     FP8_BLOCKS,
@@ -137,3 +138,9 @@ def test_weights_past_byte_2_to_the_31(fp4_pair, tokens):
     far = run(fp4_pair.triton, lambda backend, x, stack: linear(backend, x, [stack.far().matrix()])[0], x, stack)
     near = run(fp4_pair.triton, lambda backend, x, stack: linear(backend, x, [stack.matrix()])[0], x, stack)
     np.testing.assert_array_equal(far, near)
+
+
+test_as_gfx950_code = as_gfx950_code(
+    {"group swiglu expert_down weighted_sum": (test_routed_experts, GFX950_FP4, SMALL_FP4, "decode")},
+    at_real_widths={"swiglu expert_down": (test_routed_experts, GFX950_FP4, SHARE, "decode")},
+)

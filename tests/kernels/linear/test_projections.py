@@ -14,6 +14,8 @@ from pallas_kernels.moe.swiglu import swiglu
 from pallas_kernels.residual.norm import rms_norm
 from pallas_kernels.residual.norm_linear import norm_linear
 from pallas_kernels.tiles import Rule, TileTable
+from tests.rigs import gfx950
+from tests.support.kernels.gfx950_cases import GFX950, SHARE, as_gfx950_code
 from tests.support.kernels.inputs import (
     BF16_ERROR,
     FP8_BLOCKS,
@@ -199,3 +201,26 @@ def test_swiglu(pair, size, regime, formats):
     if actual.codes is not None:  # narrow tiles leave quantising to the consumer
         requantized = run(pair.xla, Forms(group=128).make, actual.wide)
         assert error(dequantized(actual), dequantized(requantized)) < FP8_ERROR
+
+
+test_as_gfx950_code = as_gfx950_code(
+    {
+        "rms_norm": (test_rms_norm, GFX950, SMALL, True),
+        "norm_linear": (test_a_norm_shares_its_projections_launch, GFX950, SMALL, True, 1),
+        "linear": (test_projections_of_mixed_formats_share_a_launch, GFX950, SMALL, "prefill"),
+    },
+    at_real_widths={"linear": (test_projections_of_mixed_formats_share_a_launch, GFX950, SHARE, "decode")},
+)
+
+
+@pytest.mark.ci
+@pytest.mark.usefixtures("emulator")
+@pytest.mark.parametrize("instruction", ["s_barrier", "s_waitcnt vmcnt"])
+def test_the_emulator_fails_a_product_without(instruction):
+    """The product of a prompt step, whose waves load their tiles straight into the LDS and share them."""
+    with (
+        gfx950.emulating(lambda assembly: assembly.replace(instruction, ";")) as launched,
+        pytest.raises(AssertionError),
+    ):
+        test_projections_of_mixed_formats_share_a_launch(GFX950, SMALL, "prefill")
+    assert launched == {"linear_kernel": 1}

@@ -12,12 +12,14 @@ from pallas_kernels.moe import grouping
 from pallas_kernels.moe.expert_down import weighted_sum
 from pallas_kernels.moe.grouping import group_by_expert
 from pallas_kernels.moe.router import RoutingRule, route
+from tests.support.kernels.gfx950_cases import GFX950, SHARE, as_gfx950_code
 from tests.support.kernels.inputs import (
     BF16_ERROR,
     FP8_BLOCKS,
     FP8_ERROR,
     PLAIN,
     REGIMES,
+    SMALL,
     Random,
     error,
     run,
@@ -129,3 +131,13 @@ def test_a_few_tokens_find_their_experts_without_a_sort(pair, size, tokens):
     x.wide[1] = np.nan  # which must stay in its own row of the tiles
     actual, expected = (np.delete(each, 1, axis=0) for each in pair.run(routed_mlp, *inputs))
     assert error(actual, expected) < BF16_ERROR
+
+
+test_as_gfx950_code = as_gfx950_code(
+    {
+        "route": (test_router, GFX950, SMALL, "few"),
+        "down_and_sum": (test_routed_experts, GFX950, SMALL, "one", FP8_BLOCKS),
+        "swiglu expert_down": (test_routed_experts, GFX950, SMALL, "few", FP8_BLOCKS),
+    },
+    at_real_widths={"down_and_sum": (test_routed_experts, GFX950, SHARE, "one", FP8_BLOCKS)},
+)

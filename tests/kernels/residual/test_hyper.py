@@ -6,7 +6,8 @@ from pallas_kernels.backend import FLOAT32
 from pallas_kernels.formats.activations import Forms
 from pallas_kernels.formats.stacks import WHOLE, WeightFormat
 from pallas_kernels.residual.hyper import Mixing, MixingRule, hyper_connect
-from tests.support.kernels.flash import each_size
+from tests.support.kernels.flash import SMALL_FLASH, each_size
+from tests.support.kernels.gfx950_cases import GFX950, as_gfx950_code
 from tests.support.kernels.inputs import BF16_ERROR, FP8_ERROR, PLAIN, Random, dequantized, error, run, vector
 
 pytestmark = each_size
@@ -84,3 +85,8 @@ def test_coefficients_too_large_to_exponentiate(pair, flash):
     assert error(x.wide, expected_x.wide) < BF16_ERROR
     assert error(mixing.post, expected.post) < BF16_ERROR
     assert error(mixing.carry, expected.carry) < BF16_ERROR
+
+
+test_as_gfx950_code = as_gfx950_code(
+    {"hyper_post hyper_pre": (test_from_one_block_to_the_next, GFX950, SMALL_FLASH, 19, 128, PLAIN)}
+)
