@@ -55,7 +55,7 @@ def slow(*values):
 )
 def test_every_published_tensor_is_accounted_for(name, gigabytes, skipped, tmp_path):
     """Only the vision tower is skipped, and eight devices hold the rest once, but for what each has a copy of."""
-    result = plan(write_listing(name, tmp_path), sharding="tp8", speculative_config=MTP)
+    result = plan(write_listing(name, tmp_path), sharding="tp8-heads", speculative_config=MTP)
     shutil.rmtree(tmp_path)
     assert (result.missing_tensors, result.unused_tensors, result.skipped_tensor_count) == ([], [], skipped)
     assert result.loads
