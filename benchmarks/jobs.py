@@ -1,4 +1,4 @@
-"""What one process measures: some kernels, a peer's version of them, a model's steps, or the machine."""
+"""What one process measures: some kernels, a peer's version of them, a model's or an engine's steps, or the machine."""
 
 import functools
 import os
@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from benchmarks.engine_steps import DecodingEngine, sizes_for
 from benchmarks.peers import Peer
 from benchmarks.workers import Failure, attempt
 from benchmarks.workloads import Run, Workload, noise
@@ -19,12 +20,15 @@ from glmjax.engine.setup import Setup
 from glmjax.errors import InputError
 from glmjax.loading.checkpoints import declare_one_rank
 from glmjax.loading.options import ModelOptions
+from glmjax.machine import compiling
+from glmjax.model.decoder import Decoder
 from glmjax.tools.bench.step import Measured, prepare_steps
 from glmjax.tools.bench.timing import copy_bandwidth, kernel_seconds
 from pallas_kernels.backend import Backend
 
 OURS = "ours"
 CONTEXT = 8192
+TURN_CONTEXT, TURN_TOKENS = 94208, 2048
 PRODUCT_SIZE = 8192
 # Relative errors in norm. A peer rounds at other points, and is checked only to show that it does the same work.
 TOLERANCE, PEER_TOLERANCE = 2e-2, 5e-2
@@ -91,23 +95,28 @@ class Kernels:
 
 @dataclass(frozen=True)
 class Steps:
-    """One TP8 rank of a model, at full depth: a whole prompt, and decoding at one batch size."""
+    """One TP8 rank of a model, at full depth: a prompt's last chunk, and decoding at one batch size."""
 
     shape: str
     batch: int
     cache: str = "bfloat16"
+    turn: bool = False  # an agent's short turn on a long prefix, in place of a whole prompt
     who: ClassVar[str] = OURS
 
     @property
     def names(self) -> list[str]:
-        return [f"{self.shape}, {self.cache} cache, {step}" for step in ("prefill", f"batch {self.batch}")]
+        model = f"{self.shape}, {self.cache} cache" + f", {TURN_CONTEXT:,} tokens" * self.turn
+        return [
+            f"{model}, {step}" for step in (f"last {TURN_TOKENS:,}" if self.turn else "prefill", f"batch {self.batch}")
+        ]
 
     def can_run(self) -> bool:
         return True
 
     def __call__(self) -> Callable[[], Timings]:
-        setup = one_rank(shape=self.shape, kv_cache_dtype=self.cache)
-        return functools.partial(self._timings, prepare_steps(setup, CONTEXT, [self.batch], profile=True))
+        context, chunk = (TURN_CONTEXT, TURN_TOKENS) if self.turn else (CONTEXT, None)
+        setup = one_rank(shape=self.shape, kv_cache_dtype=self.cache, max_num_batched_tokens=chunk)
+        return functools.partial(self._timings, prepare_steps(setup, context, [self.batch], profile=True))
 
     def _timings(self, measure: Callable[[], Measured]) -> Timings:
         bandwidth, steps = measure()
@@ -122,7 +131,35 @@ class Steps:
         }
 
 
-Job = Kernels | Steps
+class Drafting(NamedTuple):
+    drafts: int
+    sequences: int
+
+
+@dataclass(frozen=True)
+class EngineSteps:
+    """One TP8 rank of GLM-5.3, at full depth. Each case has an engine of its own, and all share one load of weights."""
+
+    cases: tuple[Drafting, ...]
+    who: ClassVar[str] = OURS
+
+    @property
+    def names(self) -> list[str]:
+        return [f"glm-5.3, engine step, {case.drafts} drafts, batch {case.sequences}" for case in self.cases]
+
+    def can_run(self) -> bool:
+        return True
+
+    def __call__(self) -> Callable[[], Timings]:
+        engines = [DecodingEngine(one_rank(shape="glm-5.3", **sizes_for(CONTEXT, *case))) for case in self.cases]
+        compiling.cache_programs_on_disk()
+        with ThreadPoolExecutor() as compilers:
+            for program in [compilers.submit(engine.compile, shape) for engine in engines for shape in engine.shapes]:
+                program.result()
+        return functools.partial(_time_engines, dict(zip(self.names, engines, strict=True)))
+
+
+Job = Kernels | Steps | EngineSteps
 
 
 def machine() -> Callable[[], dict[str, Any]]:
@@ -188,6 +225,19 @@ def _errors(actual: Any, expected: Any, written: jax.Array | None) -> Any:
         return jnp.sqrt(jnp.square(actual - expected).sum() / jnp.square(expected).sum())
 
     return jax.tree.map(error, actual, expected)
+
+
+def _time_engines(engines: Mapping[str, DecodingEngine]) -> Timings:
+    def step_seconds(engine: DecodingEngine, model: Decoder) -> float:
+        engine.start(model)
+        return engine.step_seconds()
+
+    model = next(iter(engines.values())).setup.load_model()
+    seconds = {name: attempt(step_seconds, engine, model) for name, engine in engines.items()}
+    # Last, so that the profiler cannot slow a timed step.
+    runs = {name: engines[name].step for name, each in seconds.items() if not isinstance(each, Failure)}
+    kernels = kernel_seconds(runs, repeats=1) if runs else {}
+    return seconds | {name: Timing(seconds[name], dict(kernels[name].most_common())) for name in runs}
 
 
 def _time(prepared: Mapping[str, tuple[Workload, Run, Run | None] | Failure]) -> Timings:

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from benchmarks import table
-from benchmarks.jobs import Job, Steps, Timing, Timings
+from benchmarks.jobs import EngineSteps, Job, Kernels, Timing, Timings
 from benchmarks.peers import Peer
 from benchmarks.table import Line
 from benchmarks.workers import Failure
@@ -30,7 +30,11 @@ def summarize(machine: Record, parts: Collection[str], results: Results) -> Reco
 
 
 def _found(results: Results, job: Job, name: str) -> Timing | Failure:
-    return results[job][name] if job in results else Failure("not run" if job.can_run() else "not installed")
+    """An engine's case may have run with others, in one job."""
+    if job in results:
+        return results[job][name]
+    shared = (timings[name] for other, timings in results.items() if isinstance(other, EngineSteps) and name in timings)
+    return next(shared, Failure("not run" if job.can_run() else "not installed"))
 
 
 def _case(name: str, timing: Timing | Failure, unit: str, bandwidth: float) -> Record:
@@ -100,7 +104,7 @@ def _name_of(line: Line) -> str | None:
 
 
 def _unit(line: Line) -> str:
-    return "ms" if isinstance(line.job, Steps) else "us"
+    return "us" if isinstance(line.job, Kernels) else "ms"
 
 
 def _mark(line: Line, value: float) -> str:

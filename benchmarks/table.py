@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from benchmarks import flash_workloads, peers, workloads
-from benchmarks.jobs import Case, Job, Kernels, Steps
+from benchmarks.jobs import Case, Drafting, EngineSteps, Job, Kernels, Steps
 from benchmarks.peers import Peer
 from benchmarks.workloads import Workload
 
@@ -46,6 +46,10 @@ def _rows(name: str, build: Callable[..., Workload], cases: Mapping[str, tuple[i
     return name, Kernels(tuple(Case(case, build, each) for case, each in sizes.items()))
 
 
+def _engine(drafts: int, sequences: int) -> EngineSteps:
+    return EngineSteps((Drafting(drafts, sequences),))
+
+
 _LOGITS = _rows(
     "MQA logits, 2,048 x 32K and causal 8K",
     workloads.logits,
@@ -56,8 +60,8 @@ _PAGED_LOGITS = _rows(
     workloads.logits,
     {"paged logits, 16 x 64K, 1 token": (16, 1, 65536), "paged logits, 16 x 64K, 4 tokens": (16, 4, 65536)},
 )
-_TOP_K = _rows(
-    "top-2048 of 32 x 128K; of 2,048 x 32K",
+_, _TOP_K = _rows(
+    "top-2048",
     workloads.top_k,
     {"top-2048 of 32 x 128K": (32, 1, 131072), "top-2048 of 2,048 x 32K": (1, 2048, 32768)},
 )
@@ -78,27 +82,36 @@ _PUBLISHED_MOE = {"H200": 1747e-6, "H100": 1966e-6}
 _PREFILL, _DECODE = slice(0, 1), slice(1, 2)
 # Beside the weights, an H200 has no room for 64 sequences in a BF16 cache.
 _ONE, _MANY, _MANY_MXFP4 = Steps("glm-5.3", 1), Steps("glm-5.3", 64, "fp8"), Steps("glm-5.3-mxfp4", 64, "fp8")
+_FLASH = Steps("glm-5.3-flash", 4)
+_TURN, _FP8_TURN = Steps("glm-5.3", 1, turn=True), Steps("glm-5.3", 1, "fp8", turn=True)
 
-_FP8_LAYER = Line("moe", *_FP8_MOE, "bandwidth", 0.7, 0.9)
-_FP8_STEP = Line("step", "GLM-5.3 decode step, 8K context, batch 64", _MANY, "bandwidth", 0.6, 0.85, _DECODE)
+_FP8_LAYER = Line("moe", *_FP8_MOE, "bandwidth", 0.87, 0.95)
+_FP8_STEP = Line("batch-step", "GLM-5.3 decode step, 8K context, batch 64", _MANY, "bandwidth", 0.7, 0.85, _DECODE)
 LINES = (
-    Line("logits", *_LOGITS, peers.DEEP_GEMM_LOGITS, 0.9, 1.1),
-    Line("logits", *_PAGED_LOGITS, peers.DEEP_GEMM_LOGITS, 0.9, 1.2),
-    Line("top-k", *_TOP_K, peers.LAX_TOP_K, 8, 30),
+    Line("logits", *_LOGITS, peers.DEEP_GEMM_LOGITS, 0.97, 1.3),
+    Line("logits", *_PAGED_LOGITS, peers.DEEP_GEMM_LOGITS, 0.97, 1.3),
+    Line("top-k", _TOP_K.names[0], _TOP_K, peers.LAX_TOP_K, 14, 30, slice(0, 1)),
+    Line("top-k", _TOP_K.names[1], _TOP_K, peers.LAX_TOP_K, 9, 30, slice(1, 2)),
     Line("top-k", *_LONG_TOP_K, None, 30e-6, 15e-6),
-    Line("mla", *_MLA_PREFILL, peers.FLASH_MLA_PREFILL, 0.8, 1.3),
-    Line("mla", *_MLA_DECODE, peers.FLASH_MLA_DECODE, 1, 2),
-    Line("gemm", *_GEMM, peers.DEEP_GEMM, 0.7, 1),
+    Line("mla", *_MLA_PREFILL, peers.FLASH_MLA_PREFILL, 0.85, 1.3),
+    Line("mla", *_MLA_DECODE, peers.FLASH_MLA_DECODE, 1.6, 2),
+    Line("gemm", *_GEMM, peers.DEEP_GEMM, 0.8, 1.05),
     _FP8_LAYER,
-    Line("moe", *_MXFP4_MOE, _FP8_LAYER, 1.2, 1.7),
-    Line("moe", *_LARGE_MOE, _PUBLISHED_MOE, 1, 1.5),
-    Line("kda", *_KDA_PREFILL, peers.FLASH_KDA, 0.6, 1.5),
-    Line("kda", *_KDA_DECODE, "bandwidth", 0.65, 0.85),
-    Line("step", "GLM-5.3 decode step, 8K context, batch 1", _ONE, None, 8e-3, 4e-3, _DECODE),
+    Line("moe", *_MXFP4_MOE, _FP8_LAYER, 1.4, 1.7),
+    Line("moe", *_LARGE_MOE, _PUBLISHED_MOE, 1.3, 1.6),
+    Line("kda", *_KDA_PREFILL, peers.FLASH_KDA, 0.85, 1.5),
+    Line("kda", *_KDA_DECODE, "bandwidth", 0.75, 0.85),
+    Line("step", "GLM-5.3 decode step, 8K context, batch 1", _ONE, None, 5e-3, 3.5e-3, _DECODE),
     _FP8_STEP,
-    Line("mxfp4-step", "GLM-5.3 MXFP4 decode step, 8K context, batch 64", _MANY_MXFP4, _FP8_STEP, 1.15, 1.6, _DECODE),
-    Line("step", "GLM-5.3 prefill of 8K", _ONE, None, 550e-3, 280e-3, _PREFILL),
-    Line("flash-step", "Flash decode step, 8K context, batch 4", Steps("glm-5.3-flash", 4), None, 6e-3, 3e-3, _DECODE),
+    Line("mxfp4-step", "GLM-5.3 MXFP4 decode step, 8K context, batch 64", _MANY_MXFP4, _FP8_STEP, 1.2, 1.6, _DECODE),
+    Line("step", "GLM-5.3 prefill of 8K", _ONE, None, 230e-3, 180e-3, _PREFILL),
+    Line("flash-step", "Flash decode step, 8K context, batch 4", _FLASH, None, 4e-3, 3e-3, _DECODE),
+    Line("flash-step", "Flash prefill of 8K", _FLASH, None, 110e-3, 85e-3, _PREFILL),
+    Line("turn", "2,048 new tokens on 94K", _TURN, None, 105e-3, 70e-3, _PREFILL),
+    Line("fp8-turn", "2,048 new tokens on 94K, FP8 cache", _FP8_TURN, None, 110e-3, 70e-3, _PREFILL),
+    Line("3-drafts", "engine step, 3 drafts, one sequence at 8K", _engine(3, 1), None, 7.5e-3, 5.5e-3),
+    Line("5-drafts", "engine step, 5 drafts, one sequence at 8K", _engine(5, 1), None, 9.5e-3, 7e-3),
+    Line("batch-drafts", "engine step, 3 drafts, 16 sequences at 8K", _engine(3, 16), None, 28e-3, 24e-3),
 )
 
 # These two parts have no floors.
@@ -124,7 +137,11 @@ PARTS = (*dict.fromkeys(line.part for line in LINES), "mhc", "ptpc")
 
 
 def jobs_of(parts: Collection[str]) -> list[Job]:
-    """The steps come last, when the others have freed their memory."""
+    """The largest come last, when the others have freed their memory. The engine's steps become one job."""
     jobs = [job for line in LINES if line.part in parts for job in (line.job, line.other_job) if job]
     jobs += [MHC] * ("mhc" in parts) + [*PTPC.values()] * ("ptpc" in parts)
-    return sorted(dict.fromkeys(jobs), key=lambda job: isinstance(job, Steps))
+    drafting = [case for job in jobs if isinstance(job, EngineSteps) for case in job.cases]
+    drafting.sort(key=lambda case: -case.sequences)  # the largest cache first, before memory is in pieces
+    alone = [job for job in dict.fromkeys(jobs) if not isinstance(job, EngineSteps)]
+    alone.sort(key=lambda job: job.batch if isinstance(job, Steps) else 0)
+    return [*alone, EngineSteps(tuple(drafting))] if drafting else [*alone]

@@ -7,18 +7,22 @@ import pickle
 import time
 from collections import Counter
 from dataclasses import replace
+from unittest import mock
 
 import jax
 import numpy as np
 import pytest
 
-from benchmarks import flash_workloads, jobs, table, workers, workloads
+from benchmarks import engine_steps, flash_workloads, jobs, table, workers, workloads
 from benchmarks.__main__ import main
-from benchmarks.jobs import Case, Kernels, Timing
+from benchmarks.jobs import Case, Drafting, EngineSteps, Kernels, Timing
 from benchmarks.peers import Peer
 from benchmarks.workers import Failure
 from benchmarks.workloads import Workload
+from glmjax.engine.device.runner import Runner
 from glmjax.engine.options import EngineOptions
+from glmjax.engine.setup import Setup
+from glmjax.engine.sizing import StepShape
 from glmjax.tools.bench import step
 from tests.support.checkpoints import DATA
 
@@ -46,6 +50,7 @@ def on_the_cpu(monkeypatch):
 
     jax.devices()
     monkeypatch.setenv("XLA_PYTHON_CLIENT_ALLOCATOR", "platform")  # as a job does, but undone afterwards
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     monkeypatch.setattr(jobs, "require_gpu", lambda: None)
     monkeypatch.setattr(jobs, "kernel_seconds", clock)
     for module in (jobs, step):
@@ -78,30 +83,37 @@ def test_each_line_is_judged_against_what_is_beside_it(command, monkeypatch, tmp
         "FlashMLA": Failure("it crashed"),
         ("ours", "MQA logits, causal 8K"): 2e-4,
         ("ours", "MXFP4 MoE layer, 64 tokens"): 5e-5,
-        ("ours", "glm-5.3, bfloat16 cache, batch 1"): 5e-3,
+        ("ours", "glm-5.3, bfloat16 cache, batch 1"): 4.5e-3,
+        ("ours", "glm-5.3, fp8 cache, 94,208 tokens, last 2,048"): 0.108,
+        ("ours", "glm-5.3, engine step, 5 drafts, batch 1"): 6.5e-3,
+        ("ours", "glm-5.3, engine step, 3 drafts, batch 16"): 30e-3,
         ("ours", "glm-5.3, bfloat16 cache, prefill"): 0.6,
         ("ours", "output path, TP8, PTPC, tokens: 4,096"): 7.5e-5,
     }
     status, results, output = command(made_up(seconds), "--chart", str(tmp_path / "chart.svg"))
     rows = {row["name"]: row for row in results["rows"]}
-    assert (status, len(rows), results["card"], results["versions"]) == (0, 17, "NVIDIA H200", {"jax": "0"})
+    assert (status, results["card"], results["versions"]) == (0, "NVIDIA H200", {"jax": "0"})
+    assert len(rows) == len(table.LINES)
     for name, expected in {
         "MQA logits, 2,048 x 32K and causal 8K": (200, 115, "us", False, False),  # its worse case
         "paged logits, 16 x 64K, 1 and 4 tokens": (100, 115, "us", True, False),
         "sparse MLA prefill, 4,096 queries, 8 heads": (100, None, "us", None, None),
         "KDA prefill, 8 heads x 8,192": (100, None, "us", None, None),
-        "FP8 MoE layer, 64 tokens": (100, 80, "us", True, False),
+        "FP8 MoE layer, 64 tokens": (100, 80, "us", False, False),
         "MXFP4 MoE layer, 64 tokens": (50, 100, "us", True, True),
         "FP8 MoE layer, 8,192 tokens": (100, 1747, "us", True, True),
-        "GLM-5.3 decode step, 8K context, batch 1": (5, None, "ms", True, False),
+        "GLM-5.3 decode step, 8K context, batch 1": (4.5, None, "ms", True, False),
+        "2,048 new tokens on 94K, FP8 cache": (108, None, "ms", True, False),
+        "engine step, 5 drafts, one sequence at 8K": (6.5, None, "ms", True, True),
+        "engine step, 3 drafts, 16 sequences at 8K": (30, None, "ms", False, False),
         "GLM-5.3 prefill of 8K": (600, None, "ms", False, False),
     }.items():
         assert verdict(rows[name]) == pytest.approx(expected), name
-    assert "| MQA logits, 2,048 x 32K | us | 100 | - | DeepGEMM | 115 | 1.15 | 0.9x, met | 1.1x, met |" in output
+    assert "| MQA logits, 2,048 x 32K | us | 100 | - | DeepGEMM | 115 | 1.15 | 0.97x, met | 1.3x, missed |" in output
     assert [rows["top-k of one 94K row"][mark] for mark in ("floor", "goal")] == ["30 us", "15 us"]
     assert "| 4,096 | 100 | 100 | +0% | 100 | 75.0 | -25% |" in output
     assert "FlashMLA: it crashed" in output
-    assert [rows["GLM-5.3 prefill of 8K"]["cases"][0]["over_floor"]] == pytest.approx([550 / 600])
+    assert [rows["GLM-5.3 prefill of 8K"]["cases"][0]["over_floor"]] == pytest.approx([230 / 600])
     assert "MQA logits, causal 8K" in (tmp_path / "chart.svg").read_text()
     assert "FlashKDA, no convolution: not installed" in output
 
@@ -114,6 +126,44 @@ def test_a_part_brings_what_it_is_set_beside_and_a_failure_loses_no_other(comman
     (row,) = results["rows"]
     assert (status, len(results["mhc"]), results["ptpc"]) == (1, 4, [])
     assert (*verdict(row), row["note"]) == (pytest.approx(0.1), None, "ms", None, None, "ours in FP8: no room")
+
+
+def test_each_job_with_weights_runs_alone_and_the_engines_share_theirs():
+    parts = {line.part for line in table.LINES if not isinstance(line.job, Kernels)}
+    assert {part for part in parts if len(table.jobs_of([part])) > 1} == {"mxfp4-step"}  # which is set beside FP8
+    assert table.jobs_of(["5-drafts"]) == [EngineSteps((Drafting(5, 1),))]
+    assert table.jobs_of(table.PARTS)[-1].cases == ((3, 16), (3, 1), (5, 1))
+    assert len(table.jobs_of(["3-drafts", "5-drafts", "batch-drafts"])) == 1
+
+
+def test_a_turn_is_the_last_chunk_of_a_long_prompt(monkeypatch):
+    monkeypatch.setattr(jobs, "one_rank", lambda **options: options)
+    monkeypatch.setattr(jobs, "prepare_steps", prepare := mock.Mock())
+    table.jobs_of(["fp8-turn"])[0]()
+    options = {"shape": "glm-5.3", "kv_cache_dtype": "fp8", "max_num_batched_tokens": 2048}
+    assert prepare.call_args.args[:2] == (options, 94208)
+
+
+@pytest.mark.slow
+def test_engines_compile_two_shapes_before_their_turn_and_share_one_load(on_the_cpu, monkeypatch):
+    monkeypatch.setattr(jobs, "EngineOptions", lambda shape, **rest: EngineOptions(model=DATA / "tiny-fp8", **rest))
+    monkeypatch.setattr(jobs, "CONTEXT", 128)
+    monkeypatch.setattr(engine_steps, "TIMED_STEPS", 4)
+    spy = functools.partial(mock.patch.object, autospec=True)
+    with (
+        spy(Setup, "load_model", side_effect=Setup.load_model) as loads,
+        spy(Runner, "load", side_effect=Runner.load) as caches,
+        spy(Runner, "program", side_effect=Runner.program) as programs,
+    ):
+        measure = EngineSteps((Drafting(3, 3), Drafting(5, 1)))()
+        compiled = {call.args for call in programs.call_args_list}
+        assert not loads.called and not caches.called
+        timings = measure()
+    assert {shape for _, shape in compiled} == set(
+        map(StepShape._make, [(12, 3, 4), (128, 3, None), (6, 1, 6), (128, 1, None)])
+    )
+    assert {call.args for call in programs.call_args_list} == compiled and loads.call_count == 1
+    assert [type(timing) for timing in timings.values()] == [Timing, Timing], timings
 
 
 @pytest.mark.parametrize(("arguments", "cause"), [(["moe", "mlp"], "no part mlp"), (["--json", "a/b/c"], "a/b/c")])
@@ -160,13 +210,14 @@ def test_everything_runs_at_tiny_sizes(command, on_the_cpu, monkeypatch):
     widths = {
         workloads: {"HIDDEN": 128, "EXPERTS": 4, "PER_TOKEN": 2, "EXPERT_WIDTH": 128, "TOP_K": 32, "LATENT": 64},
         flash_workloads: {"HIDDEN": 128, "ALL_HEADS": 8, "HEAD_WIDTH": 32},
-        jobs: {"CONTEXT": 16, "PRODUCT_SIZE": 32},
+        jobs: {"CONTEXT": 128, "TURN_CONTEXT": 256, "TURN_TOKENS": 16, "PRODUCT_SIZE": 32},
+        engine_steps: {"TIMED_STEPS": 4},
     }
     for module, values in widths.items():
         for name, value in values.items():
             monkeypatch.setattr(module, name, value)
     monkeypatch.setattr(Peer, "is_installed", lambda peer: peer.module == "jax")
-    monkeypatch.setattr(jobs, "EngineOptions", lambda shape, **rest: EngineOptions(model=DATA / "tiny-bf16", **rest))
+    monkeypatch.setattr(jobs, "EngineOptions", lambda shape, **rest: EngineOptions(model=DATA / "tiny-fp8", **rest))
     monkeypatch.setattr(step, "wall_seconds", lambda run: 1e-3)
     timed = []
 

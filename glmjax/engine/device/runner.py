@@ -42,6 +42,7 @@ class Queued(NamedTuple):
 
 class Runner:
     def __init__(self, model: Decoder, sizes: Sizes) -> None:
+        """Given only a model's shapes, it allocates nothing and can compile. Then `load` must come before a step."""
         self._model, self._sizes = model, sizes
         # Flattened once: walking the modules would cost more host time than the rest of a step.
         self._weights, structure = jax.tree.flatten(model)
@@ -68,12 +69,19 @@ class Runner:
         self._copy_in_cache = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
         self._take_rows = jit(lambda hidden, rows: hidden[rows])
         self._programs: dict[StepShape, Any] = {}
-        empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
-        self.cache, self.states = platform.allocate("the cache", empty_state)
-        self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)
+        self._empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
+        self.cache, self.states = self._empty_state.eval_shape()
+        if not isinstance(self._weights[0], jax.ShapeDtypeStruct):
+            self.load(model)
 
         # Padding wastes less on a GPU's finer ladder, and a CPU is slow to compile.
         self._shapes = sizes.step_shapes(2 if jax.default_backend() == "gpu" else 4)
+
+    def load(self, model: Decoder) -> None:
+        """Takes the weights, and makes the cache."""
+        self._weights = jax.tree.leaves(model)
+        self.cache, self.states = platform.allocate("the cache", self._empty_state)
+        self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)
 
     def warm_up(self) -> None:
         """Compiles and runs every program that any request can need."""
