@@ -47,16 +47,14 @@ class ServerClient:
         self.max_model_len: int | None = card.get("max_model_len")
 
     def tokenize(self, text: str) -> list[int]:
-        body = {"model": self.model, "prompt": text, "add_special_tokens": False}
-        response = self._request("POST", f"{self._root}/tokenize", body)
-        with expecting("a list of tokens"):
-            return [int(token_id) for token_id in response.json()["tokens"]]
+        return _token_ids(self._request("POST", f"{self._root}/tokenize", {"model": self.model, **_to_tokenize(text)}))
 
     def metrics(self) -> dict[str, float]:
-        """Each Prometheus metric, summed over its labels. A server need not export any."""
+        """Each Prometheus metric, summed over its labels."""
         totals: dict[str, float] = {}
-        with contextlib.suppress(ServerError), expecting("Prometheus metrics"):
-            for family in text_string_to_metric_families(self._request("GET", f"{self._root}/metrics").text):
+        text = self._request("GET", f"{self._root}/metrics").text
+        with expecting(f"valid Prometheus text at {self._root}/metrics"):
+            for family in text_string_to_metric_families(text):
                 for sample in family.samples:
                     totals[sample.name] = totals.get(sample.name, 0) + sample.value
         return totals
@@ -69,7 +67,7 @@ class ServerClient:
             # A connection each: one pool of many connections spends quadratic time in choosing among them.
             async with httpx.AsyncClient(**self._connection, timeout=_PATIENT) as client:
                 for job in pending:
-                    await work(Session(client, self.model), job)
+                    await work(Session(client, self.model, self._root), job)
 
         async def workers() -> None:
             await asyncio.gather(*(worker() for _ in range(concurrency)))
@@ -94,15 +92,17 @@ class ServerClient:
 class Session:
     """One worker's connection."""
 
-    def __init__(self, client: httpx.AsyncClient, model: str) -> None:
-        self._client, self._model = client, model
+    def __init__(self, client: httpx.AsyncClient, model: str, root: str) -> None:
+        self._client, self._model, self._root = client, model, root
         self._url = str(client.base_url.copy_with(userinfo=b""))
 
     async def post(self, route: str, body: dict[str, Any]) -> Any:
-        with _reaching(self._url):
-            response = _checked(await self._client.send(self._build(route, body)))
+        response = await self._send(route, body)
         with expecting("JSON"):
             return response.json()
+
+    async def tokenize(self, text: str) -> list[int]:
+        return _token_ids(await self._send(f"{self._root}/tokenize", _to_tokenize(text)))
 
     async def stream(self, route: str, body: dict[str, Any]) -> AsyncIterator[Any]:
         """Yields each server-sent event as it arrives."""
@@ -120,6 +120,10 @@ class Session:
                         if error:
                             raise ServerError(f"the stream ended with an error: {_message_of(data)}", 500)
                         yield event
+
+    async def _send(self, route: str, body: dict[str, Any]) -> httpx.Response:
+        with _reaching(self._url):
+            return _checked(await self._client.send(self._build(route, body)))
 
     def _build(self, route: str, body: dict[str, Any]) -> httpx.Request:
         content = json.dumps({"model": self._model, **body})  # as ASCII: a lone surrogate has no UTF-8 form
@@ -143,6 +147,15 @@ def _reaching(url: str) -> Iterator[None]:
         yield
     except httpx.HTTPError as error:
         raise ServerError(f"no reply from {url}: {str(error) or type(error).__name__}") from error
+
+
+def _to_tokenize(text: str) -> dict[str, Any]:
+    return {"prompt": text, "add_special_tokens": False}
+
+
+def _token_ids(response: httpx.Response) -> list[int]:
+    with expecting("a list of tokens"):
+        return [int(token_id) for token_id in response.json()["tokens"]]
 
 
 def _parse(base_url: str) -> httpx.URL:

@@ -14,52 +14,66 @@ from glmjax.engine.setup import Setup
 from glmjax.errors import NOT_FINITE
 from glmjax.io.progress import Advance
 from glmjax.sampling.params import SamplingParams
-from glmjax.tools.bench.serving import Trace, Workload
+from glmjax.tools.bench.figures import Trace
+from glmjax.tools.bench.serving import DraftCounts
+from glmjax.tools.bench.workload import Conversation, Workload
 
 _log = logging.getLogger(__name__)
 
 
 class EngineTarget:
     def __init__(self, options: EngineOptions, workload: Workload) -> None:
+        workload.check_drafts(options.drafts)
         setup, most = Setup(options), max(workload.concurrency)
         workload.check_fits(setup.sizes.max_model_len)
-        setup.fit_to([(range(workload.input_len), workload.params)] * most)
+        setup.fit_to([(range(workload.final_len - workload.output_len), workload.params)] * most)
         if most > setup.sizes.concurrency:
             _log.warning("--max-num-seqs lets %d requests run, so any more will wait", setup.sizes.concurrency)
-        if most > (room := setup.sizes.cache_tokens // (workload.input_len + workload.output_len)):
-            _log.warning("the cache holds %d whole requests, so more will wait or be preempted", room)
+        if most > (room := setup.sizes.cache_tokens // workload.final_len):
+            _log.warning("the cache holds %d whole conversations, so more will wait, be preempted or miss it", room)
         self.vocab_size = setup.declared.runtime.text_vocab_size
         self.description = _describe(setup)
         self._engine = setup.start()
         self._engine.runner.warm_up()
 
-    def run(self, prompts: list[list[int]], params: SamplingParams, concurrency: int, advance: Advance) -> list[Trace]:
-        engine, pending, traces = self._engine, iter(prompts), dict[Completion, Trace]()
+    def run(
+        self, conversations: list[Conversation], params: SamplingParams, concurrency: int, advance: Advance
+    ) -> list[Trace]:
+        engine, pending, traces = self._engine, iter(conversations), list[Trace]()
+        running: dict[Completion, tuple[Conversation, Trace]] = {}
 
-        def send_next() -> None:
-            if (prompt := next(pending, None)) is not None:
-                trace = Trace(time.perf_counter())
-                traces[engine.submit(prompt, params)[0]] = trace
+        def send(conversation: Conversation | None) -> None:
+            if conversation:
+                trace = Trace(time.perf_counter(), turn=conversation.turn, prompt_tokens=len(conversation.prompt))
+                running[engine.submit(conversation.prompt, params)[0]] = conversation, trace
+                traces.append(trace)
+
+        def finish(completion: Completion) -> None:
+            conversation, trace = running.pop(completion)
+            trace.tokens, trace.cached_tokens = len(completion.token_ids), completion.cached_tokens
+            trace.error = NOT_FINITE if completion.finish_reason == "error" else None
+            if conversation.later_inputs and not trace.error:
+                conversation.continue_after(completion.token_ids)
+                send(conversation)
+            else:
+                send(next(pending, None))
+            advance(1)
 
         for _ in range(concurrency):
-            send_next()
+            send(next(pending, None))
         while engine.busy:
             deltas = engine.step()
             now = time.perf_counter()
             for delta in deltas:
-                traces[delta.completion].arrivals.append(now)
+                running[delta.completion][1].arrivals.append(now)
                 if delta.finish_reason:
-                    send_next()
-                    advance(1)
+                    finish(delta.completion)
         engine.step()  # with MTP a step may still be in flight, which the next run must not pay for
-        for completion, trace in traces.items():
-            trace.tokens, trace.cached_tokens = len(completion.token_ids), completion.cached_tokens
-            trace.error = NOT_FINITE if completion.finish_reason == "error" else None
-        return list(traces.values())
+        return traces
 
-    def draft_counts(self) -> tuple[float, float]:
+    def draft_counts(self) -> DraftCounts | None:
         totals = self._engine.totals
-        return (totals.decode_steps, totals.accepted_drafts) if self._engine.sizes.drafts else (0, 0)
+        return DraftCounts(totals.decode_steps, totals.accepted_drafts) if self._engine.sizes.drafts else None
 
 
 def _describe(setup: Setup) -> dict[str, Any]:

@@ -9,8 +9,10 @@ from glmjax.errors import InputError, located
 from glmjax.io.textfiles import json_line, read_json_object, replace_text
 from glmjax.io.validation import Must, Text, checked, is_number
 
-FORMAT = 1
+FORMAT = 2
 _KIND = "glmjax bench serve"
+_FORMAT_1_WORKLOAD = {"dataset_name": "random", "prefix_len": 0, "num_turns": 1, "assumed_acceptance_length": None}
+LOAD = ("dataset_name", "prefix_len", "num_turns", "input_len", "output_len")  # what comparable runs have in common
 _Figure = Annotated[Any, Must("a number", lambda value: value is None or is_number(value))]
 
 
@@ -26,7 +28,12 @@ class Results:
 
     @property
     def title(self) -> str:
-        return f"{self.model}; {self.device}; {self.workload['input_len']} in, {self.workload['output_len']} out"
+        turns = "a prefix of {prefix_len}, then {num_turns} turns of " * self.has_turns
+        return f"{self.model}; {self.device}; " + (turns + "{input_len} in, {output_len} out").format_map(self.workload)
+
+    @property
+    def has_turns(self) -> bool:
+        return bool(self.workload["num_turns"] != 1)
 
     @property
     def concurrency(self) -> list[int]:
@@ -44,11 +51,13 @@ class Results:
         content = read_json_object(path)
         if content.get("kind") != _KIND:
             raise InputError(f"{path} is not a result of `{_KIND}`")
-        if content.get("format") != FORMAT:
-            raise InputError(f"{path} has format {content.get('format')}, and this glmjax reads format {FORMAT}")
+        if content.get("format") not in range(1, FORMAT + 1):
+            raise InputError(f"{path} has format {content.get('format')}, and this glmjax reads formats 1 to {FORMAT}")
         with located(f"{path} is damaged"):
             results = checked(cls, content)
+            if content["format"] == 1:
+                results.workload = _FORMAT_1_WORKLOAD | results.workload
             has_runs = results.runs and all("concurrency" in run for run in results.runs)
-            if not (has_runs and {"input_len", "output_len"} <= results.workload.keys()):
+            if not (has_runs and set(LOAD) <= results.workload.keys()):
                 raise InputError("it lacks its runs, their concurrency or the workload's lengths")
         return results
