@@ -50,6 +50,14 @@ def _engine(drafts: int, sequences: int) -> EngineSteps:
     return EngineSteps((Drafting(drafts, sequences),))
 
 
+def _sparse_mla(name: str, peer: Peer, floor: float, goal: float, **sizes: int) -> tuple[Line, Line]:
+    """A BF16 cache beside the peer, and an FP8 cache beside that. It has half the bytes, and must not be slower."""
+    bf16 = Line("mla", *_one(name, workloads.attention, **sizes), peer, floor, goal)
+    return bf16, Line("mla", *_one(f"{name}, FP8 cache", workloads.attention, fp8=True, **sizes), bf16, 1, 2)
+
+
+_PROMPT, _BATCH = {"sequences": 1, "queries": 4096, "context": 8192}, {"sequences": 64, "queries": 1, "context": 8192}
+_SPLIT = {"sequences": 1, "queries": 256, "context": 94208}  # a rank's share of 2,048 tokens that are split by token
 _LOGITS = _rows(
     "MQA logits, 2,048 x 32K and causal 8K",
     workloads.logits,
@@ -66,10 +74,6 @@ _, _TOP_K = _rows(
     {"top-2048 of 32 x 128K": (32, 1, 131072), "top-2048 of 2,048 x 32K": (1, 2048, 32768)},
 )
 _LONG_TOP_K = _one("top-k of one 94K row", workloads.top_k, sequences=1, queries=1, context=94208)
-_MLA_PREFILL = _one(
-    "sparse MLA prefill, 4,096 queries, 8 heads", workloads.attention, sequences=1, queries=4096, context=8192
-)
-_MLA_DECODE = _one("sparse MLA decode, 64 queries, 8 heads", workloads.attention, sequences=64, queries=1, context=8192)
 _GEMM = _one("block-FP8 GEMM 8192 x 6144 x 2048", workloads.gemm, tokens=8192, outputs=6144, inputs=2048)
 _FP8_MOE = _one("FP8 MoE layer, 64 tokens", workloads.experts, tokens=64)
 _MXFP4_MOE = _one("MXFP4 MoE layer, 64 tokens", workloads.experts, tokens=64, mxfp4=True)
@@ -93,8 +97,10 @@ LINES = (
     Line("top-k", _TOP_K.names[0], _TOP_K, peers.LAX_TOP_K, 14, 30, slice(0, 1)),
     Line("top-k", _TOP_K.names[1], _TOP_K, peers.LAX_TOP_K, 9, 30, slice(1, 2)),
     Line("top-k", *_LONG_TOP_K, None, 30e-6, 15e-6),
-    Line("mla", *_MLA_PREFILL, peers.FLASH_MLA_PREFILL, 0.85, 1.3),
-    Line("mla", *_MLA_DECODE, peers.FLASH_MLA_DECODE, 1.6, 2),
+    *_sparse_mla("sparse MLA prefill, 4,096 queries, 64 heads", peers.FLASH_MLA_PREFILL, 0.6, 1.1, heads=64, **_PROMPT),
+    *_sparse_mla("sparse MLA prefill, 256 on 94K, 64 heads", peers.FLASH_MLA_PREFILL, 0.6, 1.1, heads=64, **_SPLIT),
+    *_sparse_mla("sparse MLA prefill, 4,096 queries, 8 heads", peers.FLASH_MLA_PREFILL, 0.85, 1.3, **_PROMPT),
+    *_sparse_mla("sparse MLA decode, 64 queries, 8 heads", peers.FLASH_MLA_DECODE, 1.6, 2, **_BATCH),
     Line("gemm", *_GEMM, peers.DEEP_GEMM, 0.8, 1.05),
     _FP8_LAYER,
     Line("moe", *_MXFP4_MOE, _FP8_LAYER, 1.4, 1.7),

@@ -136,22 +136,23 @@ def top_k(backend: Backend, sequences: int, queries: int, context: int) -> Workl
     )
 
 
-def attention(backend: Backend, sequences: int, queries: int, context: int) -> Workload:
-    """The cache is BF16, but holds only values that FP8 has, so that a peer with an FP8 cache has the same result."""
+def attention(
+    backend: Backend, sequences: int, queries: int, context: int, heads: int = HEADS, fp8: bool = False
+) -> Workload:
+    """A BF16 cache too holds only values that FP8 has, so that a peer with an FP8 cache has the same result."""
     rows, tokens = last_rows(sequences, queries, context), sequences * queries
     random, table = np.random.default_rng(0), np.asarray(rows.page_table)
     selected = np.full((tokens, TOP_K), -1, np.int32)
     for row, (sequence, length) in enumerate(zip(np.asarray(rows.sequences), np.asarray(rows.lengths), strict=True)):
         positions = np.sort(random.choice(length, min(length, TOP_K), replace=False))
         selected[row, : len(positions)] = table[sequence, positions // PAGE_SIZE] * PAGE_SIZE + positions % PAGE_SIZE
-    cache = PagedCache(
-        to_storage(noise((1, sequences * context, LATENT + ROPE), backend.fp8), BFLOAT16), None, BFLOAT16
-    )
+    dtype = backend.fp8 if fp8 else BFLOAT16
+    cache = PagedCache(to_storage(noise((1, sequences * context, LATENT + ROPE), backend.fp8), dtype), None, dtype)
     return Workload(
         lambda backend, *inputs: sparse_mla(backend, *inputs[:3], inputs[3].at(Layer.at(0)), LATENT, SOFTMAX_SCALE),
-        (noise((tokens, HEADS, LATENT + ROPE)), jnp.asarray(selected), rows.lengths, cache),
-        flops=2 * HEADS * (2 * LATENT + ROPE) * int((selected >= 0).sum()),
-        least_bytes=int(np.count_nonzero(np.bincount(selected[selected >= 0]))) * (LATENT + ROPE) * 2,
+        (noise((tokens, heads, LATENT + ROPE)), jnp.asarray(selected), rows.lengths, cache),
+        flops=2 * heads * (2 * LATENT + ROPE) * int((selected >= 0).sum()),
+        least_bytes=int(np.count_nonzero(np.bincount(selected[selected >= 0]))) * (LATENT + ROPE) * dtype.itemsize,
     )
 
 

@@ -27,7 +27,7 @@ _OPTIONAL = {
     "expand_values": ("slices",),
     "expert_down": ("block_k", "block_m"),
     "top_k": ("splits",),
-    "sparse_mla": ("block_k",),
+    "sparse_mla": ("block_k", "specialized"),
 }
 _POWERS_OF_TWO = ("block_m", "block_n", "block_k", "block_h", "block_v", "key_rows", "scan", "slices", "num_warps")
 _PowerOfTwo = Annotated[int, Must("a power of two", lambda n: type(n) is int and n > 0 and n.bit_count() == 1)]

@@ -16,7 +16,8 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.arrays.paging import CacheRef, PagedCache, first_slot
 from pallas_kernels.attention.dense_prompts import DensePrompts
-from pallas_kernels.attention.sparse import NO_KEY, sparse_mla
+from pallas_kernels.attention.softmax import NO_KEY
+from pallas_kernels.attention.sparse import sparse_mla
 from pallas_kernels.attention.values import expand_values
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats.activations import Activations, ActivationsRef, Forms, store_activations

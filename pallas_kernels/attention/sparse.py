@@ -1,6 +1,7 @@
 """Absorbed attention over each token's selected cache rows. A row is the key, and its latent part is the value.
 
 With few tokens the keys are split between programs, and a second launch merges their results by log-sum-exp.
+The kernel here is portable. Those in `hopper` take its place where a tile rule says so.
 """
 
 import math
@@ -12,12 +13,12 @@ import triton.language as tl
 from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.arrays.paging import CacheRef, PagedCache, first_slot
+from pallas_kernels.attention.hopper.choice import specialized_kernel
+from pallas_kernels.attention.softmax import NO_KEY, key_count
 from pallas_kernels.backend import Backend
 from pallas_kernels.launcher import Output, launch
 from pallas_kernels.linear.matmul import contract, tile_width
 from pallas_kernels.operation import operation
-
-NO_KEY = tl.constexpr(-1e30)  # finite, so a row or split without keys gives zeros and not NaN
 
 
 @operation
@@ -62,9 +63,15 @@ def _triton(
     tokens, heads, width = queries.shape
     k = selected.shape[1]
     most_keys = k if pool == 1 else (k - 1) * pool
-    tiles = backend.tiles("sparse_mla", tokens=tokens, heads=heads, item_bytes=cache.dtype.itemsize)
+    tiles = backend.tiles("sparse_mla", tokens=tokens, heads=heads, item_bytes=cache.dtype.itemsize, latent=latent)
     splits = min(tiles["splits"], triton.next_power_of_2(triton.cdiv(most_keys, tiles["block_n"])))
-    results = launch(backend, sparse_mla_kernel, (tokens, triton.cdiv(heads, tiles["block_h"]), splits), tiles)(
+    if "specialized" in tiles:
+        kernel = specialized_kernel(backend.architecture, tiles, cache.dtype.itemsize == 1, latent, width - latent)
+        widths = {}
+    else:
+        kernel, block_k = sparse_mla_kernel, tile_width(latent, most=tiles.get("block_k"))
+        widths = {"LATENT": latent, "BLOCK_K": block_k, "BLOCK_R": tile_width(width - latent)}
+    results = launch(backend, kernel, (tokens, triton.cdiv(heads, tiles["block_h"]), splits), tiles)(
         queries=queries,
         selected=selected,
         lengths=lengths,
@@ -75,15 +82,13 @@ def _triton(
         HEADS=heads,
         K=k,
         POOL=pool,
-        LATENT=latent,
         SCALE=scale * math.log2(math.e),
         SPLITS=splits,
-        BLOCK_K=tile_width(latent, most=tiles.get("block_k")),
-        BLOCK_R=tile_width(width - latent),
+        **widths,
     )
     if splits == 1:
         return results["out"].reshape(tokens, heads, latent)
-    tiles = backend.tiles("merge_splits", tokens=tokens)
+    tiles = backend.tiles("merge_splits", tokens=tokens, heads=heads)
     return launch(backend, merge_splits_kernel, (tokens * heads, triton.cdiv(latent, tiles["block_n"])), tiles)(
         partials=results["out"],
         log_sums=results["out_log_sums"],
@@ -156,8 +161,7 @@ def sparse_mla_kernel(
         queries + (token * HEADS + heads)[:, None] * cache.WIDTH, live, cache, LATENT, BLOCK_K, BLOCK_R
     )
 
-    length = tl.load(lengths + token)
-    count = tl.minimum(length, K) if POOL == 1 else tl.minimum(length // POOL, K - 1) * POOL + length % POOL
+    count = key_count(tl.load(lengths + token), K, POOL)
     share = tl.cdiv(tl.cdiv(count, BLOCK_N), SPLITS) * BLOCK_N
     rows = cache.data + first_slot(cache) * cache.WIDTH
     largest = tl.full((BLOCK_H,), NO_KEY, tl.float32)

@@ -12,6 +12,7 @@ from typing import Any
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, CompiledKernel
+from triton.experimental.gluon._runtime import GluonASTSource
 
 from pallas_kernels.architecture import Architecture
 from pallas_kernels.launcher.spec import Buffer, Constant, Parameter, Specialization
@@ -30,6 +31,10 @@ class _Source(ASTSource):
     def make_ir(self, *arguments: Any, **keywords: Any) -> Any:
         with _parser_lock:
             return super().make_ir(*arguments, **keywords)
+
+
+class _GluonSource(_Source, GluonASTSource):
+    """The same for Gluon, the dialect in which a kernel chooses its own layouts and barriers."""
 
 
 def parse(kernel: triton.JITFunction) -> None:
@@ -60,7 +65,8 @@ def _compile(specialization: Specialization) -> CompiledKernel:
             attributes[path] = [["tt.divisibility", 16]]
             if target.backend == "hip" and parameter.small:
                 attributes[path].append(["tt.pointer_range", 32])
-    source = _Source(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, attributes)
+    dialect = _GluonSource if kernel.is_gluon() else _Source
+    source = dialect(kernel, dict(zip(kernel.arg_names, types, strict=True)), constants, attributes)
     try:
         return triton.compile(source, target=target, options=dict(specialization.options, enable_fp_fusion=True))
     except OSError as error:  # that of a full disk names no file

@@ -138,26 +138,43 @@ operations:
     - {up_to: {tokens: 128, heads: 16}, block_m: 16, block_n: 32, key_rows: 2, num_warps: 4}
     - {block_m: 64, block_n: 128, key_rows: 8, num_warps: 4}
   sparse_mla:
-    - {up_to: {tokens: 1, item_bytes: 1}, block_h: 16, block_n: 16, splits: 128, num_warps: 4, num_stages: 1}
-    - {up_to: {tokens: 4, item_bytes: 1}, block_h: 16, block_n: 32, splits: 64, num_warps: 4, num_stages: 1}
-    - {up_to: {tokens: 16, item_bytes: 1}, block_h: 16, block_n: 32, splits: 16, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 32, item_bytes: 1}, block_h: 16, block_n: 32, splits: 8, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 128, item_bytes: 1}, block_h: 16, block_n: 32, splits: 4, num_warps: 4, num_stages: 3}
-    - {up_to: {heads: 8, item_bytes: 1}, block_h: 8, block_n: 32, block_k: 128, splits: 1, num_warps: 4, num_stages: 3}
-    - {up_to: {item_bytes: 1}, block_h: 16, block_n: 32, splits: 1, num_warps: 4, num_stages: 3}
+    # An FP8 cache and few heads. With 80 registers and two stages, two programs share an SM.
+    - {at: {latent: 512, item_bytes: 1}, up_to: {tokens: 8, heads: 8}, specialized: 1, block_h: 8, block_n: 64, splits: 32, num_warps: 8, num_stages: 2, maxnreg: 80}
+    - {at: {latent: 512, item_bytes: 1}, up_to: {tokens: 32, heads: 8}, specialized: 1, block_h: 8, block_n: 64, splits: 8, num_warps: 8, num_stages: 2, maxnreg: 80}
+    - {at: {latent: 512, item_bytes: 1}, up_to: {tokens: 64, heads: 8}, specialized: 1, block_h: 8, block_n: 64, splits: 4, num_warps: 8, num_stages: 2, maxnreg: 80}
+    - {at: {latent: 512, item_bytes: 1}, up_to: {tokens: 128, heads: 8}, specialized: 1, block_h: 8, block_n: 64, splits: 2, num_warps: 8, num_stages: 2, maxnreg: 80}
+    - {at: {latent: 512, item_bytes: 1}, up_to: {heads: 8}, specialized: 1, block_h: 8, block_n: 64, splits: 1, num_warps: 8, num_stages: 2, maxnreg: 80}
+    - {at: {latent: 512, item_bytes: 1}, up_to: {tokens: 8, heads: 16}, specialized: 1, block_h: 16, block_n: 64, splits: 32, num_warps: 8, num_stages: 2, maxnreg: 80}
+    - {at: {latent: 512, item_bytes: 1}, up_to: {tokens: 32, heads: 16}, specialized: 1, block_h: 16, block_n: 64, splits: 8, num_warps: 8, num_stages: 2, maxnreg: 80}
+    - {at: {latent: 512, item_bytes: 1}, up_to: {tokens: 64, heads: 16}, specialized: 1, block_h: 16, block_n: 64, splits: 4, num_warps: 8, num_stages: 2, maxnreg: 80}
+    - {at: {latent: 512, item_bytes: 1}, up_to: {tokens: 128, heads: 16}, specialized: 1, block_h: 16, block_n: 64, splits: 2, num_warps: 8, num_stages: 2, maxnreg: 80}
+    - {at: {latent: 512, item_bytes: 1}, up_to: {heads: 16}, specialized: 1, block_h: 16, block_n: 64, splits: 1, num_warps: 8, num_stages: 2, maxnreg: 80}
+    - {at: {latent: 512, item_bytes: 1}, up_to: {tokens: 2}, specialized: 1, block_h: 16, block_n: 64, splits: 32, num_warps: 8, num_stages: 2, maxnreg: 80}
+    # A BF16 cache and few heads.
     - {up_to: {tokens: 1, heads: 8}, block_h: 8, block_n: 16, block_k: 64, splits: 128, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 1}, block_h: 16, block_n: 16, block_k: 64, splits: 128, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 1, heads: 16}, block_h: 16, block_n: 16, block_k: 64, splits: 128, num_warps: 4, num_stages: 3}
     - {up_to: {tokens: 4, heads: 8}, block_h: 8, block_n: 32, block_k: 64, splits: 64, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 4}, block_h: 16, block_n: 32, block_k: 64, splits: 64, num_warps: 4, num_stages: 3}
-    - {up_to: {tokens: 16}, block_h: 16, block_n: 32, block_k: 64, splits: 16, num_warps: 4, num_stages: 5}
-    - {up_to: {tokens: 32}, block_h: 16, block_n: 32, block_k: 64, splits: 8, num_warps: 4, num_stages: 5}
-    - {up_to: {tokens: 128}, block_h: 16, block_n: 32, block_k: 64, splits: 4, num_warps: 4, num_stages: 5}
+    - {up_to: {tokens: 4, heads: 16}, block_h: 16, block_n: 32, block_k: 64, splits: 64, num_warps: 4, num_stages: 3}
+    - {up_to: {tokens: 16, heads: 16}, block_h: 16, block_n: 32, block_k: 64, splits: 16, num_warps: 4, num_stages: 5}
+    - {up_to: {tokens: 32, heads: 16}, block_h: 16, block_n: 32, block_k: 64, splits: 8, num_warps: 4, num_stages: 5}
+    - {up_to: {tokens: 128, heads: 16}, block_h: 16, block_n: 32, block_k: 64, splits: 4, num_warps: 4, num_stages: 5}
     - {up_to: {tokens: 256, heads: 8}, block_h: 8, block_n: 64, block_k: 64, splits: 1, num_warps: 4, num_stages: 2}
     - {up_to: {heads: 8}, block_h: 8, block_n: 32, block_k: 64, splits: 1, num_warps: 4, num_stages: 2}
+    - {up_to: {heads: 16}, block_h: 16, block_n: 64, block_k: 64, splits: 1, num_warps: 4, num_stages: 3}
+    # Many heads. A program fills an SM.
+    - {at: {latent: 512}, up_to: {tokens: 4}, specialized: 1, block_h: 64, block_n: 64, splits: 32, num_warps: 8, num_stages: 3}
+    - {at: {latent: 512}, up_to: {tokens: 8}, specialized: 1, block_h: 64, block_n: 64, splits: 16, num_warps: 8, num_stages: 3}
+    - {at: {latent: 512}, up_to: {tokens: 16}, specialized: 1, block_h: 64, block_n: 64, splits: 8, num_warps: 8, num_stages: 3}
+    - {at: {latent: 512}, up_to: {tokens: 32}, specialized: 1, block_h: 64, block_n: 64, splits: 4, num_warps: 8, num_stages: 3}
+    - {at: {latent: 512}, up_to: {tokens: 64}, specialized: 1, block_h: 64, block_n: 64, splits: 2, num_warps: 8, num_stages: 3}
+    - {at: {latent: 512}, specialized: 1, block_h: 64, block_n: 64, splits: 1, num_warps: 8, num_stages: 3}
     - {block_h: 16, block_n: 64, block_k: 64, splits: 1, num_warps: 4, num_stages: 3}
   merge_splits:
-    - {up_to: {tokens: 4}, block_n: 32, num_warps: 4}
-    - {block_n: 256, num_warps: 4}
+    - {up_to: {tokens: 4, heads: 16}, block_n: 32, num_warps: 4}
+    - {up_to: {tokens: 8, heads: 16}, block_n: 64, num_warps: 4}
+    - {up_to: {tokens: 8}, block_n: 128, num_warps: 2}
+    - {up_to: {heads: 16}, block_n: 256, num_warps: 4}
+    - {block_n: 512, num_warps: 2}
   expand_values:
     - {up_to: {tokens: 2}, block_m: 1, block_n: 4, num_warps: 1, num_stages: 1}
     - {up_to: {tokens: 8}, block_m: 8, block_n: 16, slices: 4, num_warps: 4, num_stages: 1}

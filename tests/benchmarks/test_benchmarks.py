@@ -83,6 +83,7 @@ def test_each_line_is_judged_against_what_is_beside_it(command, monkeypatch, tmp
         "FlashMLA": Failure("it crashed"),
         ("ours", "MQA logits, causal 8K"): 2e-4,
         ("ours", "MXFP4 MoE layer, 64 tokens"): 5e-5,
+        ("ours", "sparse MLA prefill, 4,096 queries, 64 heads, FP8 cache"): 1.25e-4,
         ("ours", "glm-5.3, bfloat16 cache, batch 1"): 4.5e-3,
         ("ours", "glm-5.3, fp8 cache, 94,208 tokens, last 2,048"): 0.108,
         ("ours", "glm-5.3, engine step, 5 drafts, batch 1"): 6.5e-3,
@@ -98,6 +99,7 @@ def test_each_line_is_judged_against_what_is_beside_it(command, monkeypatch, tmp
         "MQA logits, 2,048 x 32K and causal 8K": (200, 115, "us", False, False),  # its worse case
         "paged logits, 16 x 64K, 1 and 4 tokens": (100, 115, "us", True, False),
         "sparse MLA prefill, 4,096 queries, 8 heads": (100, None, "us", None, None),
+        "sparse MLA prefill, 4,096 queries, 64 heads, FP8 cache": (125, 100, "us", False, False),
         "KDA prefill, 8 heads x 8,192": (100, None, "us", None, None),
         "FP8 MoE layer, 64 tokens": (100, 80, "us", False, False),
         "MXFP4 MoE layer, 64 tokens": (50, 100, "us", True, True),

@@ -78,3 +78,11 @@ def test_a_norm_linear_rule_that_names_no_tokens_fuses_no_prompt(tmp_path):
 def test_each_bundled_table_passes_the_checks_of_a_users(architecture):
     table, path = bundled_tables()[architecture], Path(tiles.__file__).with_name(f"{architecture}.yaml")
     assert under_file(table, path).rules == table.rules * 2
+
+
+@pytest.mark.parametrize("more", [{}, {"specialized": 1}], ids=["portable", "specialized"])
+def test_a_rule_of_sparse_mla_chooses_its_kernel_whatever_the_bundled_ones_do(tmp_path, more):
+    tiles = {"block_h": 64, "block_n": 64, "splits": 2, "num_warps": 8, "num_stages": 3, **more}
+    rule = {"at": {"heads": 64, "item_bytes": 2}, "up_to": {"tokens": 64}, **tiles}
+    backend = backend_with(tmp_path, str({"format_version": 1, "operations": {"sparse_mla": [rule]}}))
+    assert backend.tiles("sparse_mla", tokens=16, heads=64, item_bytes=2, latent=512) == tiles

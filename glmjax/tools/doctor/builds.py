@@ -73,8 +73,8 @@ def _inspect(specialization: Specialization, tokens: range) -> Build:
     problems = ["spills"] * (spills > 0 and not target.may_spill)
     if shared > (room := specialization.architecture.shared_bytes):
         problems.append(f"exceeds the {room // 1024} KiB of LDS")
-    # Where it finds no instruction for a product, Triton widens the operands and says nothing.
-    source, used = binary.asm["ttir"], " ".join(instructions)
+    # Where it finds no instruction for a product, Triton widens the operands and says nothing. Gluon never does.
+    source, used = binary.asm.get("ttir", ""), " ".join(instructions)
     if re.search(target.fp8_dot, source) and not re.search(target.fp8_product, used):
         problems.append("multiplies FP8 without an FP8 instruction")
     narrow_and_scaled = re.search(r"tt\.dot_scaled .*lhs = e\dm\d rhs = e\dm\d", source)

@@ -28,6 +28,7 @@ _RANGES = {
     "maxnreg": (128, 128),
     "block_k": (64, 512),
     "halves": (1, 1),
+    "specialized": (1, 1),
 }
 
 

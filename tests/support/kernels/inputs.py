@@ -224,6 +224,7 @@ def with_pallas(*marks):
 
 
 def all_kernels():
+    """The portable ones, which leaves out those in Gluon."""
     modules = pkgutil.walk_packages(pallas_kernels.__path__, "pallas_kernels.")
     members = [member for module in modules for member in vars(importlib.import_module(module.name)).items()]
-    return {name for name, value in members if name.endswith("_kernel") and isinstance(value, triton.JITFunction)}
+    return {name for name, value in members if name.endswith("_kernel") and type(value) is triton.JITFunction}
