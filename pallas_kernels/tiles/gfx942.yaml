@@ -72,6 +72,8 @@ operations:
   sparse_mla:
     - {up_to: {tokens: 8}, block_h: 16, block_n: 32, splits: 32, num_warps: 4, num_stages: 1, matrix_instr_nonkdim: 16}
     - {up_to: {tokens: 96}, block_h: 16, block_n: 32, splits: 8, num_warps: 4, num_stages: 1, matrix_instr_nonkdim: 16}
+    - {at: {heads: 64, item_bytes: 2}, block_h: 64, block_n: 32, block_k: 128, splits: 1, num_warps: 4, num_stages: 1, matrix_instr_nonkdim: 16}
+    - {at: {heads: 64}, block_h: 64, block_n: 16, block_k: 128, splits: 1, num_warps: 4, num_stages: 1, matrix_instr_nonkdim: 16}
     - {block_h: 16, block_n: 32, splits: 1, num_warps: 4, num_stages: 1, matrix_instr_nonkdim: 16}
   merge_splits:
     - {block_n: 256, num_warps: 4}

@@ -57,6 +57,13 @@ def test_sparse_attention(pair, size, regime, cache_dtype):
     assert not actual[lengths == 0].any()
 
 
+@pytest.mark.parametrize("cache_dtype", [BFLOAT16, FP8_OCP], ids=str)
+@pytest.mark.slow
+def test_sparse_attention_with_all_the_heads_on_one_gpu(pair, cache_dtype):
+    size = replace(SMALL, heads=64)
+    assert error(*pair.run(attend(size), *attention_inputs(Random(), size, 97, cache_dtype))) < BF16_ERROR
+
+
 @pytest.mark.parametrize("regime", ["one", "few", "decode", "prefill"])
 @pytest.mark.parametrize("weight_format", [FP8_BLOCKS, PLAIN], ids=["fp8", "bf16"])
 def test_value_expansion(pair, size, regime, weight_format):
