@@ -18,8 +18,9 @@ from glmjax.model.decoder import Decoder
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
 from glmjax.model.parts.runtime import Runtime
+from glmjax.sampling.head import Histories, sample
 from glmjax.sampling.params import SamplingParams, check_token_ids
-from glmjax.sampling.sampler import GENERATED, IN_PROMPT, Sampler, sample, with_defaults
+from glmjax.sampling.sampler import GENERATED, IN_PROMPT, Sampler, with_defaults
 from pallas_kernels.arrays.padding import pad_rows
 from pallas_kernels.arrays.paging import PAGE_SIZE
 
@@ -107,11 +108,11 @@ def _generate(
     batch, width = token_ids.shape
     rows, pages = jnp.arange(batch), -(-(width + max_new_tokens) // PAGE_SIZE)
     page_table = jnp.arange(batch * pages, dtype=jnp.int32).reshape(batch, pages) % (batch // ranks * pages)
-    sample_rows = jax.vmap(functools.partial(sample, text_vocab_size=model.runtime.text_vocab_size))
 
     def emit(state: _Decoding, hidden: Float[Array, "batch hidden"]) -> _Decoding:
         done, running, history, output = state
-        tokens, logprobs = sample_rows(model.logits(hidden), sampler, history, lengths + done)
+        histories = Histories(history, rows % (batch // ranks), drafts=jnp.zeros((batch, 0), jnp.int32))
+        tokens, logprobs = (each[:, 0] for each in sample(model, hidden[:, None], sampler, histories, lengths + done))
         output = Generation(
             output.token_ids.at[:, done].set(jnp.where(running, tokens, 0)),
             output.lengths + running,

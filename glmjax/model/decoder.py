@@ -105,8 +105,11 @@ class Decoder(nnx.Module):
         return hidden, cache, selected
 
     def logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
-        padded = pad_rows(hidden, self.ranks)
-        return on_each_device(self, lambda model, _, rows: (model._logits(rows), None), None, padded)[0][: len(hidden)]
+        return on_each_device(self, Decoder._logits, None, pad_rows(hidden, self.ranks))[0][: len(hidden)]
+
+    def own_logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows columns"]:
+        """One device's part of the vocabulary, for use inside `on_each_device`."""
+        return linear(self.runtime.backend, Activations(hidden), [self.lm_head.at(Layer.at(0))], FLOAT32)[0]
 
     def _step(
         self, cache: Cache, batch: Batch, observer: Observer | None
@@ -143,6 +146,5 @@ class Decoder(nnx.Module):
         held_here = (local_ids >= 0) & (local_ids < table.outputs)
         return peers.sum(jnp.where(held_here[:, None], vectors, 0))
 
-    def _logits(self, hidden: Float[Array, "rows hidden"]) -> Float[Array, "rows vocab"]:
-        (logits,) = linear(self.runtime.backend, Activations(hidden), [self.lm_head.at(Layer.at(0))], FLOAT32)
-        return self.runtime.layout.peers("vocab").gather(logits, axis=1)
+    def _logits(self, _cache: None, hidden: Float[Array, "rows hidden"]) -> tuple[Float[Array, "rows vocab"], None]:
+        return self.runtime.layout.peers("vocab").gather(self.own_logits(hidden), axis=1), None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32, Shaped
 
 from pallas_kernels.arrays.padding import pad_rows
@@ -56,6 +57,24 @@ class Peers:
 
     def _all_shares(self, share: Callable[..., Array]) -> Int32[Array, "runs count run width"]:
         return self.gather(share(self.index), axis=1)
+
+    def on_whole_rows(self, work: Callable[..., Array], part: Float[Array, "rows columns"]) -> Shaped[Array, "rows n"]:
+        """`work(whole rows, their numbers)` for an array whose columns are split. Each device does some of the rows."""
+        rows, columns = part.shape
+        if rows == 1:  # which cannot be shared out, so one collective does
+            return work(self.gather(part, axis=1), jnp.arange(1))
+        received = self.all_to_all(pad_rows(part, self.count).reshape(self.count, -1, columns))
+        each = received.shape[1]
+        numbers = jnp.minimum(self.index * each + jnp.arange(each), rows - 1)
+        return self.gather(work(received.swapaxes(0, 1).reshape(each, -1), numbers))[:rows]
+
+    def argmax(self, score: Callable[..., Array], part: Float[Array, "rows columns"]) -> Int32[Array, " rows"]:
+        """Over all devices' columns, of `score(part, its first column)`. Only each one's best is sent."""
+        first = self.index * part.shape[1]
+        scores = score(part, first)
+        best = jnp.stack([scores.max(axis=1).view(jnp.int32), first + jax.lax.argmax(scores, 1, jnp.int32)])
+        values, columns = self.gather(best[:, None], axis=1)
+        return columns[values.view(jnp.float32).argmax(axis=0), jnp.arange(len(part))]
 
     def quick_sum(self, backend: Backend, partial: Float[Array, "*shape"], bits: int) -> Float[Array, "*shape"]:
         """`sum` with `bits` a value on the wire. Each device adds up one share, and all decode the same bytes."""

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32, Shaped
+from jaxtyping import Array, Float, Int32, Shaped
 
 from glmjax.parallel.peers import Peers
 
@@ -30,6 +30,12 @@ class StandIn(Peers):
 
     def local_ids(self, ids: Int32[Array, " tokens"], each: int) -> Int32[Array, " tokens"]:
         return ids % each  # or most tokens would be zeros, and route alike
+
+    def on_whole_rows(self, work: Callable[..., Array], part: Float[Array, "rows columns"]) -> Shaped[Array, "rows n"]:
+        return work(self.gather(part, axis=1), jnp.arange(len(part)))  # all, or sequences would get others' tokens
+
+    def argmax(self, score: Callable[..., Array], part: Float[Array, "rows columns"]) -> Int32[Array, " rows"]:
+        return jax.lax.argmax(score(self.gather(part, axis=1), 0), 1, jnp.int32)
 
     def _all_shares(self, share: Callable[..., Array]) -> Int32[Array, "runs count run width"]:
         return jnp.maximum(super()._all_shares(share), 0)  # a copied selection may be too short for its row

@@ -48,6 +48,7 @@ SHAPES = {
     "kda_scan": ("tokens", "heads"),
     "kda_chain": (),
     "gated_norm": ("tokens", "width"),
+    "filtered_argmax": (),
     "codec": (),
     "fuse_shared_expert": ("weight_bits",),
     "ptpc_input": ("heads",),

@@ -32,5 +32,6 @@ operations:
   # Nothing is faster here. PTPC runs in every step with a prompt, so that its effect on results can be seen.
   ptpc_input: [{from_tokens: 1, to_tokens: 1048576}]
   ptpc_output: [{from_tokens: 1, to_tokens: 1048576}]
+  filtered_argmax: [{block_n: 16384}]
   codec: [{block_m: 64}]
   fuse_shared_expert: [{from_tokens: 1}]

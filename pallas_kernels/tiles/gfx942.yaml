@@ -96,6 +96,8 @@ operations:
   ptpc_output:
     - {up_to: {heads: 8}, from_tokens: 8192, to_tokens: 16384}
     - {from_tokens: 256, to_tokens: 16384}
+  filtered_argmax:
+    - {block_n: 4096, num_warps: 16}
   codec:
     - {block_m: 2, num_warps: 2}
   # Smaller steps run the shared expert on its own, under `--fuse-shared-expert auto`.

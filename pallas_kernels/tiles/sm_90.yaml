@@ -162,6 +162,8 @@ operations:
     - {from_tokens: 128, to_tokens: 16384}
   ptpc_output:
     - {from_tokens: 256, to_tokens: 16384}
+  filtered_argmax:
+    - {block_n: 4096, num_warps: 16}
   codec:
     - {block_m: 2, num_warps: 4}  # untuned
   # Smaller steps run the shared expert on its own, under `--fuse-shared-expert auto`.

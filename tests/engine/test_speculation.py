@@ -33,9 +33,10 @@ def drafting(request, tmp_path_factory):
     folder = edited_copy(name, tmp_path_factory.mktemp("mtp"), index_share_for_mtp_iteration=shares_index)
     guess, seen = speculation.guess, {}
 
-    def recording(logits, sampler, position, **options):
+    def recording(model, hidden, sampler, positions):
+        position, logits = positions[0], model.logits(hidden)[0]
         jax.debug.callback(lambda position, logits: seen.update({int(position): np.asarray(logits)}), position, logits)
-        return guess(logits, sampler, position, **options)
+        return guess(model, hidden, sampler, positions)
 
     options = EngineOptions(
         model=folder,

@@ -21,6 +21,7 @@ from tests.kernels import (
     test_pooled_keys,
     test_projections,
 )
+from tests.kernels.sampling import test_filtered_argmax
 from tests.rigs import gfx950
 from tests.support.kernels.flash import REAL_FLASH, SMALL_FLASH
 from tests.support.kernels.inputs import FP8_BLOCKS, PLAIN, REAL, SMALL, Pair, all_kernels
@@ -73,6 +74,7 @@ CASES = {
         SMALL_FLASH,
     ),
     "kda_keep": (test_kda.test_keeping_each_number_of_tokens, WIDE, SMALL_FLASH),
+    "filtered_argmax": (test_filtered_argmax.test_the_best_kept_token_wins, WIDE, SMALL, True),
 }
 # One GPU's share of the real models, with few tokens and experts: other code than the small sizes get.
 SHARE = replace(REAL, experts=9, context=2300, tokens={"one": 1, "decode": 19, "prefill": 261})

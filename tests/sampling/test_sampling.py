@@ -1,4 +1,4 @@
-import functools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -7,22 +7,29 @@ from scipy import special, stats
 
 from glmjax import InputError, SamplingParams
 from glmjax.model.config import GenerationDefaults
-from glmjax.sampling.sampler import GENERATED, IN_PROMPT, OPTIONS, Sampler, sample, with_defaults
+from glmjax.sampling.sampler import GENERATED, IN_PROMPT, OPTIONS, Sampler, sample_rows, with_defaults
+from pallas_kernels.backend import FLOAT32
+from pallas_kernels.catalog import create_backend
 
 VOCAB, WITH_TEXT, DRAWS = 40, 37, 20_000
 LOGITS = np.random.default_rng(0).normal(size=VOCAB).astype(np.float32) * 1.5
 LOGITS[-1] = 9  # would win, but has no text
 BEST = np.argsort(-LOGITS[:WITH_TEXT])
 PROMPT, OUTPUT = [BEST[1], BEST[-1]], [BEST[0], BEST[0], BEST[2]]
+RUNTIME = SimpleNamespace(backend=create_backend("xla", FLOAT32, "cpu"), text_vocab_size=WITH_TEXT)
 
-draw_at = jax.jit(jax.vmap(functools.partial(sample, text_vocab_size=WITH_TEXT), (None, None, None, 0)))
+
+@jax.jit
+def draw_at_each_position(*row):
+    rows = jax.tree.map(lambda each: jax.lax.broadcast(each, [DRAWS]), row)
+    return sample_rows(RUNTIME, *rows, np.arange(DRAWS))
 
 
 def draw(logits=LOGITS, **given):
     options = with_defaults(dict.fromkeys(OPTIONS) | given, GenerationDefaults())
     history = IN_PROMPT * np.isin(np.arange(VOCAB), PROMPT) + GENERATED * np.bincount(OUTPUT, minlength=VOCAB)
     sampler = Sampler(np.array([1, 2], np.uint32), **{name: np.float32(value) for name, value in options.items()})
-    return map(np.asarray, draw_at(logits, sampler, history.astype(np.int32), np.arange(DRAWS)))
+    return map(np.asarray, draw_at_each_position(logits, sampler, history.astype(np.int32)))
 
 
 def by_sorting(temperature=1, top_p=1, top_k=0, min_p=0, presence_penalty=0, frequency_penalty=0, repetition_penalty=1):

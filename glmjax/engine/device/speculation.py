@@ -6,7 +6,6 @@ Rejected drafts leave rows in the caches, past the sequence's length, where the 
 Only KDA's matrices cannot be overwritten so, and `Decoder.keep` settles them.
 """
 
-import functools
 from dataclasses import replace
 
 import jax
@@ -17,7 +16,8 @@ from glmjax.model.decoder import Decoder
 from glmjax.model.mtp import Reused
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
-from glmjax.sampling.sampler import Sampler, guess
+from glmjax.sampling.head import guess
+from glmjax.sampling.sampler import Sampler
 
 _Drafting = tuple[Int32[Array, " sequences"], Float[Array, "sequences hidden"], Cache]
 
@@ -42,10 +42,9 @@ def draft_tokens(
 
     `following` is the step's batch with each token replaced by the next. `lengths` count up to that last row.
     """
-    guess_rows = jax.vmap(functools.partial(guess, text_vocab_size=model.runtime.text_vocab_size))
     hidden, cache, selected = model.draft(following, hidden, cache)
     hidden, selected = hidden[last_rows], selected[last_rows]
-    first = guess_rows(model.logits(hidden), sampler, lengths + 1)
+    first = guess(model, hidden, sampler, lengths + 1)
     if count == 1:
         return first[:, None], cache
 
@@ -56,7 +55,7 @@ def draft_tokens(
         counts = jnp.minimum(following.counts, 1)
         batch = replace(following, token_ids=token_ids, counts=counts, past=past, per_sequence=1, decoding_rows=None)
         hidden, cache, _ = model.draft(batch, hidden, cache, Reused(selected, ahead) if shares_index else None)
-        token_ids = guess_rows(model.logits(hidden), sampler, lengths + 1 + ahead)
+        token_ids = guess(model, hidden, sampler, lengths + 1 + ahead)
         return (token_ids, hidden, cache), token_ids
 
     (_, _, cache), rest = jax.lax.scan(draft_next, (first, hidden, cache), jnp.arange(1, count))

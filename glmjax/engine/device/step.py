@@ -4,7 +4,6 @@ Each running sequence has a state that stays on the device, so a step can be que
 what the one before it sampled.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -17,8 +16,9 @@ from glmjax.engine.sizing import Sizes, StepShape
 from glmjax.model.decoder import Decoder
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
+from glmjax.sampling.head import Histories, sample
 from glmjax.sampling.params import MAX_TOP_LOGPROBS
-from glmjax.sampling.sampler import GENERATED, OPTIONS, Sampler, sample
+from glmjax.sampling.sampler import GENERATED, OPTIONS, Sampler
 
 FROM_DEVICE = -1
 
@@ -149,7 +149,9 @@ def step(
     # A decoding sequence is sampled after its last token and after each draft; a prompt chunk, after its last token.
     first_row = jnp.where(decoding, batch.starts, batch.last_rows)
     first_position = past + jnp.where(decoding, 1, given.new_tokens)
-    tokens, logprobs = _sample(model, hidden, first_row, first_position, pending, sampler, states.history[own_rows])
+    sampled_rows = first_row[:, None] + jnp.arange(1 + drafts)
+    histories = Histories(states.history, state_indices, pending[:, 1:])
+    tokens, logprobs = sample(model, hidden[sampled_rows], sampler, histories, first_position)
     accepted = jnp.where(decoding, count_accepted(pending[:, 1:], tokens), 0)
     lengths = first_position + accepted
     last_token = jnp.take_along_axis(tokens, accepted[:, None], axis=1)
@@ -195,21 +197,3 @@ def _place(
     """Writes the chosen sequences' runs into a batch's tokens."""
     rows = jnp.where(chosen[:, None], starts[:, None] + jnp.arange(runs.shape[1]), token_ids.size)
     return token_ids.at[rows].set(runs, mode="drop")
-
-
-def _sample(
-    model: Decoder,
-    hidden: Float[Array, "tokens hidden"],
-    first_row: Int32[Array, " sequences"],
-    first_position: Int32[Array, " sequences"],
-    pending: Int32[Array, "sequences 1+drafts"],
-    sampler: Sampler,
-    history: Int32[Array, "sequences vocab"],
-) -> tuple[Int32[Array, "sequences 1+drafts"], Float[Array, "sequences 1+drafts"]]:
-    """Samples each row as plain decoding would if the drafts before it were right, penalties included."""
-    offsets = jnp.arange(pending.shape[1])
-    logits = model.logits(hidden[(first_row[:, None] + offsets).reshape(-1)]).reshape(*pending.shape, -1)
-    drafted = jax.nn.one_hot(pending.at[:, 0].set(-1), history.shape[1], dtype=jnp.int32)
-    histories = history[:, None] + GENERATED * drafted.cumsum(axis=1)
-    one_row = functools.partial(sample, text_vocab_size=model.runtime.text_vocab_size)
-    return jax.vmap(jax.vmap(one_row, (0, None, 0, 0)))(logits, sampler, histories, first_position[:, None] + offsets)

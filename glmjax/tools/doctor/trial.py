@@ -55,7 +55,8 @@ def _run_every_shape(engine: Engine, longest: int) -> None:
         keep(max(sizes.max_sequences - len(lengths), 0))
         for length in np.repeat(lengths[: sizes.max_sequences], sizes.ranks).tolist():
             prompt = random.integers(engine.model.runtime.text_vocab_size, size=length).tolist()
-            running.extend(engine.submit(prompt, SamplingParams(temperature=1.0, seed=length, ignore_eos=True)))
+            params = SamplingParams(temperature=1.0, top_k=50, top_p=0.9, seed=length, ignore_eos=True)
+            running.extend(engine.submit(prompt, params))
         while not all(completion.token_ids or completion.finish_reason for completion in running):
             engine.step()
 
