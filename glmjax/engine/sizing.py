@@ -147,7 +147,7 @@ def scratch_bytes(model: Decoder, tokens: int, sampled_rows: int) -> int:
         + (24 * config.kda.heads * config.kda.head_width // layout.ways("heads") if config.kda else 0)
     )
     per_token = values_per_token * backend.dtype.itemsize + 6 * 4 * config.index_topk
-    sampling = 10 * 4 * config.vocab_size * max(sampled_rows, 64) * model.ranks
+    sampling = 4 * config.vocab_size * max(4 * sampled_rows, 10 * 64)  # or scoring, which sorts 64 rows at a time
     reference = _REFERENCE_SCRATCH_BYTES if backend.kernels != "triton" else 0
     reference += _SPARE_INDEX_BYTES * (backend.kernels == "pallas")
     reach, keys = key_room(backend, tokens, heads)

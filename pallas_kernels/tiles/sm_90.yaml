@@ -163,7 +163,7 @@ operations:
   ptpc_output:
     - {from_tokens: 256, to_tokens: 16384}
   filtered_argmax:
-    - {block_n: 4096, num_warps: 16}
+    - {block_n: 8192, num_warps: 32}
   codec:
     - {block_m: 2, num_warps: 4}  # untuned
   # Smaller steps run the shared expert on its own, under `--fuse-shared-expert auto`.

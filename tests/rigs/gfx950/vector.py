@@ -41,6 +41,7 @@ from tests.rigs.gfx950.waves import (
 _INTEGER_RELATIONS = RELATIONS | {"ne": np.not_equal}
 _FLOAT_RELATIONS = RELATIONS | {
     **{f"n{name}": lambda a, b, relation=relation: ~relation(a, b) for name, relation in RELATIONS.items()},
+    "lg": lambda a, b: (a < b) | (a > b),
     "o": lambda a, b: ~(np.isnan(a) | np.isnan(b)),
     "u": lambda a, b: np.isnan(a) | np.isnan(b),
 }
