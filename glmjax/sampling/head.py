@@ -38,7 +38,7 @@ def sample(
     first_positions: Int32[Array, " sequences"],
 ) -> tuple[Int32[Array, "sequences 1+drafts"], Float[Array, "sequences 1+drafts"]]:
     """Tokens and log-probabilities: each row's as plain decoding would give it if the drafts before it were right."""
-    packed = _on_every_rank(model, on_each_device(model, _sample, None, hidden, sampler, histories, first_positions)[0])
+    packed, _ = on_each_device(model, _sample, None, hidden, sampler, histories, first_positions)
     return packed[..., 0], packed[..., 1].view(jnp.float32)
 
 
@@ -47,11 +47,6 @@ def guess(
 ) -> Int32[Array, " sequences"]:
     """A draft of what `sample` will give."""
     return on_each_device(model, _guess, None, hidden, sampler, positions)[0]
-
-
-def _on_every_rank(model: Decoder, array: Array) -> Array:
-    """Left to itself, XLA gathers a result again for each of its uses."""
-    return jax.lax.with_sharding_constraint(array, model.runtime.layout.sharding())
 
 
 def _sample(

@@ -16,6 +16,7 @@ from glmjax.model.decoder import Decoder
 from glmjax.model.mtp import Reused
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
+from glmjax.model.parts.per_device import take_own_rows
 from glmjax.sampling.head import guess
 from glmjax.sampling.sampler import Sampler
 
@@ -43,7 +44,7 @@ def draft_tokens(
     `following` is the step's batch with each token replaced by the next. `lengths` count up to that last row.
     """
     hidden, cache, selected = model.draft(following, hidden, cache)
-    hidden, selected = hidden[last_rows], selected[last_rows]
+    hidden, selected = take_own_rows(model, (hidden, selected), last_rows)
     first = guess(model, hidden, sampler, lengths + 1)
     if count == 1:
         return first[:, None], cache

@@ -16,6 +16,7 @@ from glmjax.engine.sizing import Sizes, StepShape
 from glmjax.model.decoder import Decoder
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
+from glmjax.model.parts.per_device import take_own_rows
 from glmjax.sampling.head import Histories, sample
 from glmjax.sampling.params import MAX_TOP_LOGPROBS
 from glmjax.sampling.sampler import GENERATED, OPTIONS, Sampler
@@ -149,9 +150,9 @@ def step(
     # A decoding sequence is sampled after its last token and after each draft; a prompt chunk, after its last token.
     first_row = jnp.where(decoding, batch.starts, batch.last_rows)
     first_position = past + jnp.where(decoding, 1, given.new_tokens)
-    sampled_rows = first_row[:, None] + jnp.arange(1 + drafts)
+    to_sample = take_own_rows(model, hidden, first_row[:, None] + jnp.arange(1 + drafts))
     histories = Histories(states.history, state_indices, pending[:, 1:])
-    tokens, logprobs = sample(model, hidden[sampled_rows], sampler, histories, first_position)
+    tokens, logprobs = sample(model, to_sample, sampler, histories, first_position)
     accepted = jnp.where(decoding, count_accepted(pending[:, 1:], tokens), 0)
     lengths = first_position + accepted
     last_token = jnp.take_along_axis(tokens, accepted[:, None], axis=1)
@@ -169,12 +170,10 @@ def step(
         pending = jnp.concatenate([last_token, drafted], axis=1)
 
     emitted = samples[:, None] & (jnp.arange(1 + drafts) <= accepted[:, None])
-    states = states._replace(
-        page_table=page_table,
-        lengths=states.lengths.at[own_rows].set(lengths),
-        pending=states.pending.at[own_rows].set(pending),
-        history=states.history.at[own_rows[:, None], tokens].add(GENERATED * emitted),
-    )
+    # Every device records every sequence. Left to share that out, XLA would all-reduce the whole table of histories.
+    whole = model.runtime.layout.sharding()
+    record = jax.shard_map(_record, mesh=whole.mesh, in_specs=whole.spec, out_specs=whole.spec)
+    states = record(states._replace(page_table=page_table), own_rows, lengths, pending, tokens, emitted)
     return cache, states, Sampled(tokens, logprobs, accepted + 1), hidden
 
 
@@ -186,6 +185,21 @@ def score(
     with_text = logprobs[:, : model.runtime.text_vocab_size]
     top_logprobs, top_token_ids = jax.lax.top_k(with_text, min(MAX_TOP_LOGPROBS * with_top, with_text.shape[1]))
     return Scores(jnp.take_along_axis(logprobs, targets[:, None], axis=1)[:, 0], top_token_ids, top_logprobs)
+
+
+def _record(
+    states: SequenceStates,
+    own_rows: Int32[Array, " sequences"],
+    lengths: Int32[Array, " sequences"],
+    pending: Int32[Array, "sequences 1+drafts"],
+    tokens: Int32[Array, "sequences 1+drafts"],
+    emitted: Bool[Array, "sequences 1+drafts"],
+) -> SequenceStates:
+    return states._replace(
+        lengths=states.lengths.at[own_rows].set(lengths),
+        pending=states.pending.at[own_rows].set(pending),
+        history=states.history.at[own_rows[:, None], tokens].add(GENERATED * emitted),
+    )
 
 
 def _place(

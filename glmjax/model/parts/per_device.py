@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jaxtyping import Array, Int32
 
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
@@ -33,3 +34,12 @@ def on_each_device(
         out_specs=(rows, cache_specs),
         check_vma=False,
     )(weights, cache, arguments)
+
+
+def take_own_rows(model: Any, arrays: T, rows: Int32[Array, "sequences ..."]) -> T:
+    """`array[rows]` of each, where a sequence's rows lie on its own rank. XLA cannot know that, and would send them."""
+
+    def take(_model: Any, _cache: None, arrays: T, rows: Int32[Array, "sequences ..."]) -> tuple[T, None]:
+        return jax.tree.map(lambda array: array[rows % len(array)], arrays), None
+
+    return on_each_device(model, take, None, arrays, rows)[0]
