@@ -3,6 +3,7 @@
 import itertools
 import json
 import random
+import re
 from collections import Counter
 from dataclasses import replace
 
@@ -109,6 +110,21 @@ def test_drafts_across_eight_tensor_parallel_devices_give_transformers_tokens(mo
     for reply, case in zip(replies, cases, strict=True):
         np.testing.assert_allclose(reply.logprobs, case["greedy_logprobs"], atol=EXACT, rtol=0)
     assert engine.totals.accepted_drafts > 1.5 * engine.totals.decode_steps
+
+
+@pytest.mark.ci
+def test_data_parallel_ranks_sample_what_one_device_does_and_send_no_histories():
+    alone = demo_engine(3)[0]
+    speculation, sizes = {"method": "mtp", "num_speculative_tokens": 3}, {"max_num_seqs": 2, "max_model_len": 64}
+    engine = Setup(EngineOptions(model="demo", sharding="dp8-ep8", speculative_config=speculation, **sizes)).start()
+    options = {"temperature": 1.5, "top_p": 0.9, "frequency_penalty": 1.0, "max_tokens": 12, "ignore_eos": True}
+    requests = [(list(range(20, 24 + seed)), SamplingParams(seed=seed, **options)) for seed in range(12)]
+    actual, expected = ([reply.token_ids for reply in complete(each, requests)] for each in (engine, alone))
+    assert actual == expected
+
+    program = engine.runner.program(engine.sizes.step_shapes()[1]).as_text()
+    sent = " ".join(re.findall(r"= (.*?) (?:all-[a-z-]+|collective-\w+|reduce-scatter)\(", program))
+    assert "s32[" in sent and f",{engine.model.config.vocab_size}]" not in sent
 
 
 @pytest.mark.ci

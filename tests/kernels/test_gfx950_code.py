@@ -8,19 +8,13 @@ from pallas_kernels.architecture import FP8_OCP
 from pallas_kernels.backend import BFLOAT16
 from pallas_kernels.catalog import create_backend
 from pallas_kernels.formats.activations import Forms
-from tests.kernels import (
-    test_codec,
-    test_dense_mla,
-    test_flash_projections,
-    test_hyper,
-    test_indexer,
-    test_kda,
-    test_mla,
-    test_moe,
-    test_mxfp4,
-    test_pooled_keys,
-    test_projections,
-)
+from tests.kernels.attention import test_dense_mla, test_mla
+from tests.kernels.comm import test_codec
+from tests.kernels.indexer import test_indexer, test_pooled_keys
+from tests.kernels.kda import test_kda
+from tests.kernels.linear import test_flash_projections, test_mxfp4, test_projections
+from tests.kernels.moe import test_moe
+from tests.kernels.residual import test_hyper
 from tests.kernels.sampling import test_filtered_argmax
 from tests.rigs import gfx950
 from tests.support.kernels.flash import REAL_FLASH, SMALL_FLASH
