@@ -36,5 +36,6 @@ operations:
   ptpc_input: [{from_tokens: 1, to_tokens: 1048576}]
   ptpc_output: [{from_tokens: 1, to_tokens: 1048576}]
   split_prompts: [{from_tokens: 64}]
+  filtered_argmax: [{block_n: 16384}]
   codec: [{block_m: 64}]
   fuse_shared_expert: [{from_tokens: 1}]

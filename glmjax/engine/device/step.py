@@ -4,7 +4,6 @@ Each running sequence has a state that stays on the device, so a step can be que
 what the one before it sampled.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -17,8 +16,10 @@ from glmjax.engine.sizing import Sizes, StepShape
 from glmjax.model.decoder import Decoder
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
+from glmjax.model.parts.per_device import take_own_rows
+from glmjax.sampling.head import Histories, sample
 from glmjax.sampling.params import MAX_TOP_LOGPROBS
-from glmjax.sampling.sampler import GENERATED, OPTIONS, Sampler, sample
+from glmjax.sampling.sampler import GENERATED, OPTIONS, Sampler
 
 FROM_DEVICE = -1
 
@@ -149,7 +150,9 @@ def step(
     # A decoding sequence is sampled after its last token and after each draft; a prompt chunk, after its last token.
     first_row = jnp.where(decoding, batch.starts, batch.last_rows)
     first_position = past + jnp.where(decoding, 1, given.new_tokens)
-    tokens, logprobs = _sample(model, hidden, first_row, first_position, pending, sampler, states.history[own_rows])
+    to_sample = take_own_rows(model, hidden, first_row[:, None] + jnp.arange(1 + drafts))
+    histories = Histories(states.history, state_indices, pending[:, 1:])
+    tokens, logprobs = sample(model, to_sample, sampler, histories, first_position)
     accepted = jnp.where(decoding, count_accepted(pending[:, 1:], tokens), 0)
     lengths = first_position + accepted
     last_token = jnp.take_along_axis(tokens, accepted[:, None], axis=1)
@@ -167,12 +170,10 @@ def step(
         pending = jnp.concatenate([last_token, drafted], axis=1)
 
     emitted = samples[:, None] & (jnp.arange(1 + drafts) <= accepted[:, None])
-    states = states._replace(
-        page_table=page_table,
-        lengths=states.lengths.at[own_rows].set(lengths),
-        pending=states.pending.at[own_rows].set(pending),
-        history=states.history.at[own_rows[:, None], tokens].add(GENERATED * emitted),
-    )
+    # Every device records every sequence. Left to share that out, XLA would all-reduce the whole table of histories.
+    whole = model.runtime.layout.sharding()
+    record = jax.shard_map(_record, mesh=whole.mesh, in_specs=whole.spec, out_specs=whole.spec)
+    states = record(states._replace(page_table=page_table), own_rows, lengths, pending, tokens, emitted)
     return cache, states, Sampled(tokens, logprobs, accepted + 1), hidden
 
 
@@ -186,6 +187,21 @@ def score(
     return Scores(jnp.take_along_axis(logprobs, targets[:, None], axis=1)[:, 0], top_token_ids, top_logprobs)
 
 
+def _record(
+    states: SequenceStates,
+    own_rows: Int32[Array, " sequences"],
+    lengths: Int32[Array, " sequences"],
+    pending: Int32[Array, "sequences 1+drafts"],
+    tokens: Int32[Array, "sequences 1+drafts"],
+    emitted: Bool[Array, "sequences 1+drafts"],
+) -> SequenceStates:
+    return states._replace(
+        lengths=states.lengths.at[own_rows].set(lengths),
+        pending=states.pending.at[own_rows].set(pending),
+        history=states.history.at[own_rows[:, None], tokens].add(GENERATED * emitted),
+    )
+
+
 def _place(
     token_ids: Int32[Array, " tokens"],
     starts: Int32[Array, " sequences"],
@@ -195,21 +211,3 @@ def _place(
     """Writes the chosen sequences' runs into a batch's tokens."""
     rows = jnp.where(chosen[:, None], starts[:, None] + jnp.arange(runs.shape[1]), token_ids.size)
     return token_ids.at[rows].set(runs, mode="drop")
-
-
-def _sample(
-    model: Decoder,
-    hidden: Float[Array, "tokens hidden"],
-    first_row: Int32[Array, " sequences"],
-    first_position: Int32[Array, " sequences"],
-    pending: Int32[Array, "sequences 1+drafts"],
-    sampler: Sampler,
-    history: Int32[Array, "sequences vocab"],
-) -> tuple[Int32[Array, "sequences 1+drafts"], Float[Array, "sequences 1+drafts"]]:
-    """Samples each row as plain decoding would if the drafts before it were right, penalties included."""
-    offsets = jnp.arange(pending.shape[1])
-    logits = model.logits(hidden[(first_row[:, None] + offsets).reshape(-1)]).reshape(*pending.shape, -1)
-    drafted = jax.nn.one_hot(pending.at[:, 0].set(-1), history.shape[1], dtype=jnp.int32)
-    histories = history[:, None] + GENERATED * drafted.cumsum(axis=1)
-    one_row = functools.partial(sample, text_vocab_size=model.runtime.text_vocab_size)
-    return jax.vmap(jax.vmap(one_row, (0, None, 0, 0)))(logits, sampler, histories, first_position[:, None] + offsets)
