@@ -89,12 +89,14 @@ def _by_xla(operation: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _GLM, _FLASH = {"shape": "glm-5.3"}, {"shape": "glm-5.3-flash"}
+_BY_HEAD = _GLM | {"sharding": "tp8-heads"}
 # With the optimisation, and without.
 GAINS = {
     "Index Share": (Variant(_GLM), Variant(_GLM, an_indexer_in_every_layer)),
     "Fused indexer": (Variant(_GLM), Variant(_GLM, indexer_by_xla)),
     "Fused MLA query and cache write": (Variant(_GLM), Variant(_GLM, cache_write_by_xla)),
-    "Dense attention in short prompts": (Variant(_GLM), Variant(_GLM, gathering_in_prompts)),
+    "Prompts split by token": (Variant(_GLM), Variant(_BY_HEAD)),
+    "Dense attention in short prompts, by head": (Variant(_BY_HEAD), Variant(_BY_HEAD, gathering_in_prompts)),
     "Fused shared expert": (Variant(_GLM), Variant(_GLM | {"fuse_shared_expert": "off"})),
     "MoE tiles for each token count": (Variant(_GLM), Variant(_GLM, one_set_of_moe_tiles)),
     "PTPC, in Flash": (Variant(_FLASH | {"kda_ptpc": "qkv_proj,f_a_proj,g_a_proj,o_proj"}), Variant(_FLASH)),

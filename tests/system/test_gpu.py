@@ -243,10 +243,13 @@ def test_real_width_at_32k_agrees_with_xla_where_a_wrong_rope_pairing_does_not(t
     assert gap(reference) < REAL_WIDTH_TOLERANCE < min(map(gap, wrong))
 
 
-@pytest.mark.parametrize("shape", synthetic.SHAPES)
-def test_doctor_passes_a_sound_gpu(shape):
+@pytest.mark.parametrize(
+    ("shape", "sharding"), [*((name, "tp8") for name in synthetic.SHAPES), ("glm-5.3", "tp8-heads")]
+)
+def test_doctor_passes_a_sound_gpu(shape, sharding):
     flags = ["--shape", shape, "--layers", "4", "--max-num-seqs", "1", "--max-num-batched-tokens", "512"]
+    flags += ["--sharding", sharding]
     command = [sys.executable, "-m", "glmjax", "doctor", *flags, "--gpu-memory-utilization", "0.2"]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], stdout=subprocess.PIPE, text=True)
     print(result.stdout)
-    assert result.returncode == 0 and "dense_mla" in result.stdout
+    assert result.returncode == 0 and ("dense_mla" in result.stdout) == (sharding == "tp8-heads")
