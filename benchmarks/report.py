@@ -99,7 +99,7 @@ def _name_of(line: Line) -> str | None:
     if isinstance(line.beside, Mapping):
         return "best published, not measured here"
     if isinstance(line.beside, Line):
-        return "ours in FP8"
+        return "ours, BF16 cache" if line.part == "mla" else "ours in FP8"
     return line.beside.name if isinstance(line.beside, Peer) else line.beside
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple, cast
 
 import jax
-from jax.sharding import AbstractMesh, Mesh
+from jax.sharding import AbstractMesh, AxisType, Mesh
 
 from glmjax.chat import Prompter
 from glmjax.checkpoint.audit import VISION_TOWER, Audit, audit, expected_formats
@@ -107,7 +107,7 @@ def sound(found: Survey) -> Survey:
 
 def without_devices(sharding: Sharding) -> Layout:
     """The whole mesh in name only, which is enough to declare a model and to size its cache."""
-    mesh = AbstractMesh(tuple(sharding.mesh.values()), tuple(sharding.mesh))
+    mesh = AbstractMesh(tuple(sharding.mesh.values()), tuple(sharding.mesh), (AxisType.Auto,) * len(sharding.mesh))
     return replace(sharding.one_rank(), mesh=cast(Mesh, mesh))
 
 
