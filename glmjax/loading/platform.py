@@ -16,7 +16,7 @@ from glmjax.machine import command_buffers, compiling, plugins
 from glmjax.model.decoder import Decoder
 from pallas_kernels.architecture import Architecture, architecture_of
 from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend, Kernels
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 
 _log = logging.getLogger(__name__)
 DEFAULT_GPU_SHARE = 0.9

@@ -16,22 +16,18 @@ from glmjax.io.yamlfiles import read_yaml
 from glmjax.machine import installation
 from glmjax.model.config import ModelConfig
 from glmjax.parallel.layout import Layout
-from pallas_kernels.tiles import AMD_OPTIONS, COMPILER_OPTIONS, NVIDIA_OPTIONS, SHAPES, TileTable
+from pallas_kernels.tiles import (
+    AMD_OPTIONS,
+    COMPILER_OPTIONS,
+    NVIDIA_OPTIONS,
+    OPTIONAL_SIZES,
+    POWERS_OF_TWO,
+    SHAPES,
+    TileTable,
+)
 
-# Sizes that a rule may leave out, besides the compiler's options.
-_OPTIONAL = {
-    "linear": ("block_k", "halves", "slices"),
-    "swiglu": ("block_k", "slices"),
-    "group_by_expert": ("scan",),
-    "expert_swiglu": ("block_k", "slices"),
-    "expand_values": ("slices",),
-    "expert_down": ("block_k", "block_m"),
-    "top_k": ("splits",),
-    "sparse_mla": ("block_k", "specialized"),
-}
-_POWERS_OF_TWO = ("block_m", "block_n", "block_k", "block_h", "block_v", "key_rows", "scan", "slices", "num_warps")
 _PowerOfTwo = Annotated[int, Must("a power of two", lambda n: type(n) is int and n > 0 and n.bit_count() == 1)]
-_SIZES: dict[str, Any] = dict.fromkeys(_POWERS_OF_TWO, _PowerOfTwo) | {"waves_per_eu": Natural, "to_tokens": Natural}
+_SIZES: dict[str, Any] = dict.fromkeys(POWERS_OF_TWO, _PowerOfTwo) | {"waves_per_eu": Natural, "to_tokens": Natural}
 
 
 @dataclass(frozen=True)
@@ -73,7 +69,7 @@ def _check_rule(operation: str, rule: dict[str, Any], where: str, table: TileTab
         used = {name for own in table.rules for name, _ in own.tiles}
         # Triton would ignore the other vendor's options.
         foreign = NVIDIA_OPTIONS if used & {*AMD_OPTIONS} else AMD_OPTIONS if used & {*NVIDIA_OPTIONS} else ()
-        optional = [name for name in COMPILER_OPTIONS + _OPTIONAL.get(operation, ()) if name not in foreign]
+        optional = [name for name in COMPILER_OPTIONS + OPTIONAL_SIZES.get(operation, ()) if name not in foreign]
         checked(Annotated[dict, OnlyKeys(tuple(dict.fromkeys(["up_to", "at", *known[-1], *optional])))], rule, where)
         if missing := [name for name in known[-1] if name not in rule and all(name in each for each in known)]:
             raise InputError(f"{where} lacks {', '.join(missing)}")

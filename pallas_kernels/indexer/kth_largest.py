@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pallas_kernels.arrays.ranks import as_rank, as_score
+from pallas_kernels.arrays.ordered_scores import as_rank, as_score
 from pallas_kernels.indexer.compaction import as_bits, bits_before, count_bits
 
 _GUESSES = tl.constexpr(14)

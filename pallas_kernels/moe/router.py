@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.arrays.ranks import ABSENT, as_rank
+from pallas_kernels.arrays.ordered_scores import ABSENT, as_rank
 from pallas_kernels.backend import Backend
 from pallas_kernels.formats.stacks import Vector, load_vector
 from pallas_kernels.launcher import Output, launch

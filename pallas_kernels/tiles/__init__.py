@@ -58,6 +58,18 @@ SHAPES = {
     "ptpc_input": ("heads",),
     "ptpc_output": ("heads",),
 }
+# Sizes that a rule may leave out, besides the compiler's options.
+OPTIONAL_SIZES = {
+    "linear": ("block_k", "halves", "slices"),
+    "swiglu": ("block_k", "slices"),
+    "group_by_expert": ("scan",),
+    "expert_swiglu": ("block_k", "slices"),
+    "expand_values": ("slices",),
+    "expert_down": ("block_k", "block_m"),
+    "top_k": ("splits",),
+    "sparse_mla": ("block_k", "specialized"),
+}
+POWERS_OF_TWO = ("block_m", "block_n", "block_k", "block_h", "block_v", "key_rows", "scan", "slices", "num_warps")
 
 Tiles = Mapping[str, int]
 

@@ -3,8 +3,9 @@ import pytest
 
 from pallas_kernels.architecture import architecture_of
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from tests.rigs import gfx950
+from tests.support.kernels.flash import REAL_FLASH, SMALL_FLASH
 from tests.support.kernels.inputs import REAL, SMALL, TRITON_PAIRS, Pair
 
 
@@ -41,4 +42,12 @@ def pair(request):
 @pytest.fixture(params=[pytest.param(SMALL, id="small"), pytest.param(REAL, id="tp8", marks=pytest.mark.gpu)])
 def size(request):
     """Odd little sizes for the interpreter, and one GPU's share of GLM-5.3."""
+    return request.param
+
+
+@pytest.fixture(
+    params=[pytest.param(SMALL_FLASH, id="small"), pytest.param(REAL_FLASH, id="tp8", marks=pytest.mark.gpu)]
+)
+def flash(request):
+    """The same for GLM-5.3-Flash."""
     return request.param

@@ -18,7 +18,6 @@ from pallas_kernels.indexer.top_k import top_k_slots
 from pallas_kernels.kda.reference import keep_tokens
 from pallas_kernels.linear.projection import linear
 from tests.support.kernels.attention import attend, attention_inputs, latent_inputs, random_kv_b, write_latents
-from tests.support.kernels.flash import each_size
 from tests.support.kernels.indexer import index_inputs, pooling_inputs, random_queries, score, write_index, write_pools
 from tests.support.kernels.inputs import FP8_BLOCKS, Random, assert_same, far_pages, moved, run
 from tests.support.kernels.kda import mix, step_inputs
@@ -117,7 +116,6 @@ def assert_same_in_a_far_layer(backend, operation, state, far):
 
 
 @pytest.mark.slow
-@each_size
 @pytest.mark.parametrize("far", [[0], [1], [2]], ids=["matrices", "history", "log"])
 def test_kda_state(pair, flash, far):
     step = Step.of([2, 5], [9, 9], tokens=7)  # drafts beside a prompt chunk
@@ -131,7 +129,6 @@ def test_kda_state(pair, flash, far):
 
 
 @pytest.mark.slow
-@each_size
 @pytest.mark.parametrize("far", [[0, 1], [2]], ids=["keys", "open-pools"])
 def test_pooled_keys(pair, flash, far):
     *inputs, cache, ring = pooling_inputs(Random(), flash, Step.of([3], [6], tokens=3))

@@ -5,9 +5,9 @@ from dataclasses import replace
 import jax.numpy as jnp
 import pytest
 
-from pallas_kernels import catalog
+from pallas_kernels import create
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from pallas_kernels.formats.activations import Activations
 from pallas_kernels.formats.stacks import PER_CHANNEL, WeightFormat
 from pallas_kernels.operation import Operation
@@ -32,7 +32,7 @@ def test_a_variant_takes_the_portable_kernels_place_on_its_architectures():
 def test_an_operation_without_a_kernel_is_refused_at_load(monkeypatch):
     which = Operation(reference)
     which.register("triton", "gfx950")(lambda backend: "variant")
-    monkeypatch.setattr(catalog, "OPERATIONS", [which])
+    monkeypatch.setattr(create, "OPERATIONS", [which])
     assert which(create_backend("triton", BFLOAT16, "gfx950")) == "variant"
     with pytest.raises(ValueError, match="the triton kernels have no reference for sm_90"):
         create_backend("triton", BFLOAT16, "sm_90")

@@ -16,7 +16,7 @@ from pallas_kernels.architecture import FP8_OCP, architecture_of
 from pallas_kernels.arrays.paging import PAGE_SIZE, PagedCache, Rows
 from pallas_kernels.arrays.rope import Rotary
 from pallas_kernels.backend import BFLOAT16, FLOAT32
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from pallas_kernels.formats.activations import Activations
 from pallas_kernels.formats.stacks import MXFP4, PER_CHANNEL, WeightFormat
 from pallas_kernels.launcher.compiler import _target

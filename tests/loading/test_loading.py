@@ -12,7 +12,7 @@ from glmjax.loading.options import ModelOptions
 from glmjax.model.moe import MixtureOfExperts
 from glmjax.model.parts.weights import Linear
 from pallas_kernels.backend import BFLOAT16, FLOAT32
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from pallas_kernels.formats.stacks import Layer
 from tests.support.checkpoints import DATA, dequantize_blocks, published, read_tensors, write_sparse_listing
 from tests.support.models import abstract_rank, edited_copy, exact_model

@@ -10,7 +10,7 @@ import glmjax
 from glmjax import InputError
 from glmjax.parallel.sharding import Sharding
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from tests.support.checkpoints import DATA
 from tests.support.kernels.inputs import error
 from tests.support.shardings import collectives, last_logprobs, written

@@ -9,7 +9,7 @@ from glmjax import InputError, SamplingParams
 from glmjax.model.config import GenerationDefaults
 from glmjax.sampling.sampler import GENERATED, IN_PROMPT, OPTIONS, Sampler, sample_rows, with_defaults
 from pallas_kernels.backend import FLOAT32
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 
 VOCAB, WITH_TEXT, DRAWS = 40, 37, 20_000
 LOGITS = np.random.default_rng(0).normal(size=VOCAB).astype(np.float32) * 1.5

@@ -16,7 +16,7 @@ import typer
 from glmjax.chat import Prompter
 from glmjax.cli import app
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from pallas_kernels.operation import OPERATIONS
 from tests.support.processes import run, served
 from tests.support.servers import DEMO

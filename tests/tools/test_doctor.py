@@ -18,7 +18,7 @@ from glmjax.tools.doctor.comparison import Comparison
 from glmjax.tools.doctor.distance import distances
 from pallas_kernels.arrays.paging import PagedCache
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from pallas_kernels.formats.stacks import Layer
 from pallas_kernels.moe.router import Routing
 from pallas_kernels.operation import Operation

@@ -12,7 +12,7 @@ from pallas_kernels.architecture import FP8_OCP, architecture_of
 from pallas_kernels.arrays.paging import PagedCache
 from pallas_kernels.attention.sparse import sparse_mla
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from pallas_kernels.formats.stacks import storage_dtype
 from pallas_kernels.launcher.call import launches_in
 from pallas_kernels.launcher.compiler import build

@@ -9,7 +9,7 @@ from pallas_kernels.attention.sparse import selected_slots, sparse_mla
 from pallas_kernels.backend import BFLOAT16, FLOAT32
 from pallas_kernels.indexer.top_k import top_k_slots
 from tests.support.kernels.attention import latent_inputs, write_latents
-from tests.support.kernels.flash import SMALL_FLASH, each_size
+from tests.support.kernels.flash import SMALL_FLASH
 from tests.support.kernels.gfx950_cases import GFX950, as_gfx950_code
 from tests.support.kernels.indexer import (
     POOL,
@@ -34,8 +34,6 @@ from tests.support.kernels.inputs import (
     with_pallas,
 )
 from tests.support.kernels.steps import Step
-
-pytestmark = each_size
 
 
 def keys_in(cache, slots):

@@ -6,13 +6,11 @@ from pallas_kernels.backend import BFLOAT16, FLOAT32
 from pallas_kernels.kda.chunked import CHUNK
 from pallas_kernels.kda.inputs import KDAInputs
 from pallas_kernels.kda.reference import keep_tokens
-from tests.support.kernels.flash import FP32_ERROR, REAL_FLASH, SMALL_FLASH, each_size, with_tiles
+from tests.support.kernels.flash import FP32_ERROR, REAL_FLASH, SMALL_FLASH, with_tiles
 from tests.support.kernels.gfx950_cases import GFX950, as_gfx950_code
 from tests.support.kernels.inputs import BF16_ERROR, Random, error, run
 from tests.support.kernels.kda import kda_inputs, kda_state, kda_weights, mix, step_inputs
 from tests.support.kernels.steps import Step
-
-pytestmark = each_size
 
 
 def mix_and_keep(backend, inputs, weights, step, state, kept):

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from pallas_kernels.launcher import InPlace, Output, launch
 from tests.rigs.gfx950 import Fault, Unsupported, emulating
 from tests.rigs.gfx950.machine import Kernel

@@ -10,7 +10,7 @@ from pallas_kernels.formats.stacks import PER_CHANNEL, WHOLE, WeightFormat
 from pallas_kernels.kda.gated_norm import gated_norm
 from pallas_kernels.linear.projection import linear
 from pallas_kernels.moe.swiglu import swiglu
-from tests.support.kernels.flash import SMALL_FLASH, each_size
+from tests.support.kernels.flash import SMALL_FLASH
 from tests.support.kernels.gfx950_cases import GFX950, as_gfx950_code
 from tests.support.kernels.inputs import (
     BF16_ERROR,
@@ -24,7 +24,6 @@ from tests.support.kernels.inputs import (
     vector,
 )
 
-pytestmark = each_size
 FP8_CHANNELS = WeightFormat(FP8_OCP, PER_CHANNEL)
 
 

@@ -6,11 +6,10 @@ from pallas_kernels.backend import FLOAT32
 from pallas_kernels.formats.activations import Forms
 from pallas_kernels.formats.stacks import WHOLE, WeightFormat
 from pallas_kernels.residual.hyper import Mixing, MixingRule, hyper_connect
-from tests.support.kernels.flash import SMALL_FLASH, each_size
+from tests.support.kernels.flash import SMALL_FLASH
 from tests.support.kernels.gfx950_cases import GFX950, as_gfx950_code
 from tests.support.kernels.inputs import BF16_ERROR, FP8_ERROR, PLAIN, Random, dequantized, error, run, vector
 
-pytestmark = each_size
 STREAMS, RULE = 4, MixingRule(1e-5, 1e-6, 20)
 
 

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from glmjax.machine import command_buffers
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from pallas_kernels.launcher import Output, launch
 
 _THREADS, _ROUNDS, _KERNELS = 8, 10, 4

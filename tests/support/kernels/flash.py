@@ -2,8 +2,6 @@
 
 from dataclasses import asdict, dataclass, replace
 
-import pytest
-
 from pallas_kernels.tiles import Rule, TileTable
 from tests.support.kernels.inputs import REAL, SMALL, Size
 
@@ -21,9 +19,6 @@ REAL_FLASH = FlashSize(
     **asdict(REAL) | {"hidden": 4096, "q_rank": 1536, "nope": 256, "rope": 0, "experts": 288, "kda_width": 128}
 )
 # Odd little sizes for the interpreter, and one GPU's share of the model.
-each_size = pytest.mark.parametrize(
-    "flash", [pytest.param(SMALL_FLASH, id="small"), pytest.param(REAL_FLASH, id="tp8", marks=pytest.mark.gpu)]
-)
 
 
 def with_tiles(pair, operation, **changes):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pallas_kernels.backend import BFLOAT16
-from pallas_kernels.catalog import create_backend
+from pallas_kernels.create import create_backend
 from tests.support.kernels.inputs import REAL, Pair
 
 GFX950 = Pair(*(create_backend(kernels, BFLOAT16, "gfx950") for kernels in ("triton", "xla")))
