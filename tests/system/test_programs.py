@@ -171,7 +171,7 @@ def readers(body, value):
 
 
 def test_ptpc_quantises_once_for_one_packed_product_whose_results_are_read_in_place():
-    model, sizes = rank("gfx950", **FLASH, **PTPC)
+    model, sizes = rank("gfx950", **FLASH, **PTPC, sharding="tp8-heads")  # or an all-gather would follow the norm
     kda_layers = 0
     for body in bodies(traced_step(model, sizes, PREFILL).jaxpr.jaxpr):
         makers = {value: equation for equation in body.eqns for value in equation.outvars}

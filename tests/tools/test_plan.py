@@ -92,7 +92,7 @@ def test_the_json_of_a_published_shape(command):
     status, out, _ = command("--shape", "glm-5.3", "--gpu", "MI355X", "--json")
     result = json.loads(out)
     assert (status, result["fits"], result["missing_tensors"], result["unused_tensors"]) == (0, True, [], [])
-    assert round(result["weight_bytes_per_device"] / 1e9) == 95
+    assert round(result["weight_bytes_per_device"] / 1e9) == 106
     assert result["cache_bytes_per_device"] == 92_628 * result["cache_tokens"] > 170e9
     prefill, one, many = result["roofline_estimate"]
     assert [step["bound"] for step in (prefill, one, many)] == ["compute", "memory", "memory"]
