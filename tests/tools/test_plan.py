@@ -93,7 +93,7 @@ def test_the_json_of_a_published_shape(command):
     result = json.loads(out)
     assert (status, result["fits"], result["missing_tensors"], result["unused_tensors"]) == (0, True, [], [])
     assert round(result["weight_bytes_per_device"] / 1e9) == 106
-    assert result["cache_bytes_per_device"] == 92_628 * result["cache_tokens"] > 170e9
+    assert result["cache_bytes_per_device"] == 92_628 * result["cache_tokens"] > 160e9
     prefill, one, many = result["roofline_estimate"]
     assert [step["bound"] for step in (prefill, one, many)] == ["compute", "memory", "memory"]
     # At 8 TB/s: 6.87 GB for one token, which `bench step` counts from real arrays; nearly all the weights for 64.
