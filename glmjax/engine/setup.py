@@ -33,7 +33,8 @@ class Setup:
         options, runtime, folder = self.options, self.declared.runtime, Path(self.options.model).expanduser()
         return {
             "model": str(folder.resolve() if options.model not in DEMOS and folder.is_dir() else options.model),
-            "sharding": options.sharding,
+            # They differ as two sizes of step do, so a run may go on with the one that leaves more memory.
+            "sharding": "tp8" if options.sharding == "tp8-heads" else options.sharding,
             "tensor_parallel_size": options.tensor_parallel_size,
             "dtype": str(runtime.backend.dtype),
             "kernels": runtime.backend.kernels,

@@ -11,6 +11,7 @@ from glmjax.engine.scheduling.scheduler import overshoot
 from glmjax.errors import InputError
 from glmjax.loading import platform
 from glmjax.model.decoder import Decoder
+from glmjax.model.parts.copies import advice_on_copies
 from pallas_kernels.arrays.paging import PAGE_SIZE
 from pallas_kernels.attention.dense_prompts import key_room
 from pallas_kernels.indexer.select_keys import SCORE_BYTES
@@ -115,8 +116,8 @@ def choose_sizes(model: Decoder, options: EngineOptions, free_bytes: int | None)
         raise InputError(
             f"the cache has room for {max(fitting, 0)} tokens, fewer than max_model_len ({length}): lower that, "
             "raise --gpu-memory-utilization, lower --max-num-batched-tokens or use --kv-cache-dtype fp8"
-            + "; recurrent states take memory too, by --max-num-seqs and --state-cache-memory-bytes"
-            * bool(snapshots)
+            + "; recurrent states take memory too, by --max-num-seqs and --state-cache-memory-bytes" * bool(snapshots)
+            + advice_on_copies(model)
         )
     return Sizes(min(length, fitting), max_sequences, token_budget, drafts, pages, snapshots, model.ranks)
 

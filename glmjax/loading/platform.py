@@ -14,6 +14,7 @@ from packaging.version import Version
 from glmjax.errors import InputError, first_line
 from glmjax.machine import command_buffers, compiling, plugins
 from glmjax.model.decoder import Decoder
+from glmjax.model.parts.copies import advice_on_copies
 from pallas_kernels.architecture import Architecture, architecture_of
 from pallas_kernels.backend import BFLOAT16, FLOAT32, Backend, Kernels
 from pallas_kernels.create import create_backend
@@ -87,6 +88,7 @@ def bytes_left_by_weights(declared: Decoder) -> int | None:
         raise InputError(
             f"the weights take {needed / 1e9:.1f} GB on each device, and {free / 1e9:.1f} GB are free: "
             "use a sharding with more devices, or let JAX take more memory (--gpu-memory-utilization)"
+            + advice_on_copies(declared)
         )
     return free - needed
 

@@ -62,6 +62,8 @@ def _check_rule(operation: str, rule: dict[str, Any], where: str, table: TileTab
         checked(bounds if name in ("up_to", "at") else _SIZES.get(name, Count), value, f"{where}.{name}")
     if operation in ("linear", "swiglu") and rule.get("block_m") == 1 and rule.get("splits", 1) > 1:
         raise InputError(f"{where} has splits: {rule['splits']}, but block_m: 1 takes all its inputs at once")
+    if rule.get("halves") and rule.get("slices", 1) > 1:
+        raise InputError(f"{where} has both halves and slices, which no kernel combines")
     tokens = min(rule.get(key, {}).get("tokens", math.inf) for key in ("up_to", "at"))
     if operation == "group_by_expert" and "scan" not in rule and 1 < rule.get("block_m", 1) < tokens:
         raise InputError(f"{where} lacks scan, so it must be for at most {rule['block_m']} tokens, its block_m")

@@ -197,6 +197,7 @@ def project_halves(
 
     A block's product needs registers of its own until it is scaled. Taken in turn, the halves share those.
     """
+    tl.static_assert(weight.SLICES == 1)
     HALF: tl.constexpr = upper_rows.shape[0]
     live = tl.full((HALF,), True, tl.int1)
     upper, lower = new_accumulator(weight, HALF, BLOCK_N), new_accumulator(weight, HALF, BLOCK_N)

@@ -129,7 +129,7 @@ def load_block(groups: GroupsRef, block: tl.tensor, BLOCK_M: tl.constexpr) -> "t
             (rows[:, None] < groups.TOKENS) & (ranks < groups.PER_TOKEN),
         )
         expert, experts = tl.load(groups.blocks + own), tl.load(groups.blocks + every, real, -1)
-        places = tl.min(tl.where(experts == expert, every, _NOWHERE), 1)
+        places = tl.min(tl.where(experts == expert, every, _NOWHERE), 1)  # a token has an expert at most once
         return expert, places, places < _NOWHERE, (expert < 0) | (tl.min(places) < own)
 
 

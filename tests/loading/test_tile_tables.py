@@ -55,6 +55,12 @@ def test_mistakes_are_named(old, new, message, tmp_path):
         backend_with(tmp_path, FORMAT_1.replace(old, new))
 
 
+def test_a_tile_in_halves_cannot_be_sliced(tmp_path):
+    rule = "{block_m: 128, block_n: 128, halves: 1, slices: 2, splits: 1, num_warps: 4, num_stages: 1}"
+    with pytest.raises(InputError, match=r"linear\[0\] has both halves and slices"):
+        backend_with(tmp_path, f"{FORMAT_1}  linear: [{rule}]")
+
+
 @pytest.mark.parametrize("operation", ["linear", "swiglu"])
 def test_a_tile_of_one_row_cannot_be_split(operation, tmp_path):
     rule = "{block_m: 1, block_n: 2, splits: 2, num_warps: 4, num_stages: 1}"

@@ -8,6 +8,7 @@ import glmjax
 from glmjax import InputError
 from glmjax.loading.checkpoints import survey, without_devices
 from glmjax.loading.options import ModelOptions
+from glmjax.model.parts.copies import gather_heads
 from glmjax.parallel.sharding import Sharding
 from glmjax.tools.bench.inputs import random_batch
 from glmjax.tools.bench.step import traffic_of
@@ -36,6 +37,13 @@ def test_by_token_it_sends_less(shape, share):
 @pytest.mark.parametrize(("tokens", "decoding"), [(128, False), (512, True)])
 def test_short_prompts_and_decoding_stay_split_by_head(tokens, decoding):
     assert traffic("glm-5.3", "tp8", tokens, decoding) == traffic("glm-5.3", "tp8-heads", tokens, decoding)
+
+
+def test_gathering_a_copy_takes_little_scratch():
+    layout, axes = Sharding.read("tp8").layout(), (None, None, "heads")
+    stack = jax.ShapeDtypeStruct((78, 6144, 16384), np.uint8, sharding=layout.sharding(*axes))
+    memory = gather_heads(layout, axes).lower(stack).compile().memory_analysis()
+    assert memory.output_size_in_bytes == stack.size > 4 * memory.temp_size_in_bytes
 
 
 @pytest.mark.parametrize("name", ["tiny-fp8", pytest.param("tiny-flash-fp8", marks=pytest.mark.ci)])

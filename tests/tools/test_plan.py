@@ -88,6 +88,12 @@ def test_the_figures_are_those_of_an_engine_on_that_card(name, sharding, share, 
     assert 0.85 < result.cache_bytes_per_device / (free - result.scratch_bytes_per_device) <= 1  # memory set the size
 
 
+def test_a_shortage_names_the_copies_that_another_sharding_saves(command):
+    arguments = "--shape", "glm-5.3", "--gpu", "H200", "--max-model-len", "300000"
+    assert "split by token take 11.6 GB of each device: --sharding tp8-heads" in command(*arguments)[1]
+    assert "fits and would load" in command(*arguments, "--sharding", "tp8-heads")[1]
+
+
 def test_the_json_of_a_published_shape(command):
     status, out, _ = command("--shape", "glm-5.3", "--gpu", "MI355X", "--json")
     result = json.loads(out)

@@ -12,6 +12,8 @@ import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 from flax import nnx
+from jax.experimental.layout import Layout as MemoryOrder
+from jax.experimental.layout import with_layout_constraint
 from jaxtyping import Array, Float, Shaped
 
 from glmjax.errors import InputError
@@ -39,15 +41,8 @@ class WholeCopy(Linear):
         )
 
     def made_from(self, original: Linear, layout: Layout) -> list[Array]:
-        def whole(part: Array, axes: tuple[Axis | None, ...]) -> Array:
-            if "heads" not in axes:
-                return part
-            # Where one device stands in for all, turned copies of its heads stand in for the others.
-            missing = layout.ways("heads") // layout.shards("heads")
-            return jnp.concatenate([jnp.roll(part, turn, -1) for turn in range(missing)], axes.index("heads"))
-
-        gather = jax.jit(whole, static_argnums=1, out_shardings=layout.sharding())
-        return [gather(part.get_value(), part.axes) for part in (original.weight, original.scales) if part is not None]
+        parts = [part for part in (original.weight, original.scales) if part is not None]
+        return [gather_heads(layout, part.axes)(part.get_value()) for part in parts]
 
 
 class PerChannelCopy(Linear):
@@ -67,11 +62,13 @@ class PerChannelCopy(Linear):
 
 
 def declare_copies(kind: str, block: nnx.Module, runtime: Runtime) -> None:
-    for use, names in _PTPC.items() if kind == "kda" else ():
-        for name in names if getattr(runtime.ptpc, use) else ():
-            getattr(block, name).copy = PerChannelCopy(getattr(block, name), use, runtime.backend.fp8)
-    for name in _BY_HEAD if kind == "mla" and runtime.layout.ways("prompt_tokens") > 1 else ():
-        getattr(block, name).copy = WholeCopy(getattr(block, name), runtime.layout)
+    for use, names in _PTPC.items():
+        if kind == "kda" and getattr(runtime.ptpc, use):
+            for name in names:
+                getattr(block, name).copy = PerChannelCopy(getattr(block, name), use, runtime.backend.fp8)
+    if kind == "mla" and runtime.layout.ways("prompt_tokens") > 1:
+        for name in _BY_HEAD:
+            getattr(block, name).copy = WholeCopy(getattr(block, name), runtime.layout)
 
 
 def copied_weights(model: nnx.Module) -> list[Linear]:
@@ -83,6 +80,32 @@ def fill_copies(model: nnx.Module, layout: Layout) -> None:
         copy = original.copy
         for parameter, array in zip((copy.weight, copy.scales), copy.made_from(original, layout), strict=False):
             parameter.set_value(array)
+
+
+def advice_on_copies(model: nnx.Module) -> str:
+    """For the end of an error about memory."""
+    copies = [each.copy for each in copied_weights(model) if isinstance(each.copy, WholeCopy)]
+    held = sum(part.nbytes for part in jax.tree.leaves(copies))
+    return bool(held) * (
+        f". Copies for prompts split by token take {held / 1e9:.1f} GB of each device: "
+        "--sharding tp8-heads has none, nor has a file without axes.prompt_tokens"
+    )
+
+
+def gather_heads(layout: Layout, axes: tuple[Axis | None, ...]) -> jax.stages.Wrapped:
+    """One layer of a stack at a time, since a gather needs scratch as large as its result."""
+
+    def whole(layer: Array) -> Array:
+        if "heads" in axes:
+            # Where one device stands in for all, turned copies of its heads stand in for the others.
+            turns = range(layout.ways("heads") // layout.shards("heads"))
+            layer = jnp.concatenate([jnp.roll(layer, turn, -1) for turn in turns], axes[1:].index("heads"))
+        # Left to choose, XLA would stack the layers as they arrive, transposed, and then copy them all.
+        return with_layout_constraint(
+            jax.lax.with_sharding_constraint(layer, layout.sharding()), MemoryOrder(tuple(range(layer.ndim)))
+        )
+
+    return jax.jit(lambda stack: jax.lax.map(whole, stack), out_shardings=layout.sharding())
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2))

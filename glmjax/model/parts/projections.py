@@ -53,11 +53,12 @@ def forms_for(step: Step, *weights: Matrix) -> Forms:
 
 def project(step: Step, x: Activations, readers: Readers) -> Projected:
     backend, originals, dtype = step.backend, list(readers.projections.values()), readers.dtype or step.backend.dtype
-    x, weights = step.shares.gather(x) if readers.split else x, [in_force(step, each) for each in originals]
+    if readers.split:
+        x = step.shares.gather(x)
+    weights = [in_force(step, each) for each in originals]
     products = linear_partials(backend, x, weights, dtype) if weights else []
-    if step.decoding_rows is not None and any(
-        new.format != old.format for new, old in zip(weights, originals, strict=True)
-    ):
+    is_ptpc = any(new.format != old.format for new, old in zip(weights, originals, strict=True))
+    if is_ptpc and step.decoding_rows is not None:
         outputs = step.sparing_decoding(
             sum_partials(products, dtype),
             lambda rows: linear(backend, jax.tree.map(lambda wide: wide[rows], Activations(x.wide)), originals, dtype),

@@ -11,6 +11,7 @@ from glmjax.loading import platform
 from glmjax.loading.checkpoints import survey, without_devices
 from glmjax.loading.choices import report_choices
 from glmjax.model.decoder import Decoder
+from glmjax.model.parts.copies import advice_on_copies
 from glmjax.tools.plan.roofline import StepEstimate, card_named, estimate_step
 
 _UNLIMITED_BYTES = 2**60  # with these, sizing can only refuse the options themselves
@@ -104,7 +105,7 @@ def _size_cache(model: Decoder, options: EngineOptions, weights: int, usable: in
     if weights > usable:
         return None, [
             f"the weights take {weights / 1e9:.1f} GB on each device, and {usable / 1e9:.1f} GB are usable: "
-            "use a sharding with more devices, or raise --gpu-memory-utilization"
+            "use a sharding with more devices, or raise --gpu-memory-utilization" + advice_on_copies(model)
         ]
     try:
         return choose_sizes(model, options, usable - weights), []

@@ -70,6 +70,9 @@ class Tuning:
         if runtime.fusion == "auto":
             runtime = replace(runtime, fusion="on")
         used = [rule for rule in trial.rules_used(runtime) if rule.operation not in _CROSSOVERS]
+        if all(rule.operation != "list_candidates" for rule in used):
+            # Short rows take another kernel, and a rule chosen there would hold for long ones too.
+            used = [rule for rule in used if rule.operation != "top_k"]
         if rules := [rule for rule in used if _place(rule) not in self._done]:
             found = climb(trial, runtime, rules, rounds)
             self._keep(found.rules)
