@@ -22,6 +22,7 @@ class ReplyPart:
     reasoning: str = ""
     content: str = ""
     calls: list[CallPart] = field(default_factory=list)
+    calls_at: int = field(default=0, compare=False)  # `content` from here on follows the start of the first call
 
 
 class ReplyParser:
@@ -45,6 +46,8 @@ class ReplyParser:
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self._calls: list[CallPart] = []
+        self._has_sent_calls = False
+        self._content_after_calls: list[str] = []
 
     def feed(self, text: str, *, last: bool = False, cut_off: bool = False) -> ReplyPart:
         """What is now certain. With `last`, all that remains; `cut_off` then says that the model had not finished."""
@@ -52,11 +55,13 @@ class ReplyParser:
             self._on_piece(piece)
         if last:
             self._finish(cut_off)
-        part = ReplyPart("".join(self._reasoning), "".join(self._content))
+        before, after = "".join(self._content), "".join(self._content_after_calls)
+        part = ReplyPart("".join(self._reasoning), before + after, calls_at=len(before))
+        self._has_sent_calls |= bool(self._calls)
         for index, group in groupby(self._calls, lambda call: call.index):
             pieces = list(group)
             part.calls.append(CallPart(index, pieces[0].name, "".join(piece.arguments for piece in pieces)))
-        for pending in (self._reasoning, self._content, self._calls):
+        for pending in (self._reasoning, self._content, self._calls, self._content_after_calls):
             pending.clear()
         return part
 
@@ -85,7 +90,8 @@ class ReplyParser:
         return self._thinking.is_open != was_open
 
     def _write(self, text: str) -> None:
-        (self._reasoning if self._thinking.is_open else self._content).append(text)
+        content = self._content_after_calls if self._calls or self._has_sent_calls else self._content
+        (self._reasoning if self._thinking.is_open else content).append(text)
         if not self._thinking.is_open:
             self._answer.append(text)
         self._answer_is_blank &= self._thinking.is_open or not text.strip()
@@ -112,7 +118,7 @@ class ReplyParser:
         elif self._thinking.is_open or self._in_quoted_value or Code("".join(self._answer) + head[0]).open_marks:
             self._held, self._held_tags = [head], Counter()
         else:
-            self._preview = CallPreview(self._tools, self._calls, self._content)
+            self._preview = CallPreview(self._tools, self._calls, self._content_after_calls)
             for piece in TagSplitter().split(head, last=True):
                 self._preview.feed(piece)
 

@@ -34,6 +34,10 @@ class Reasoning:
     def is_open(self) -> bool:
         return self._awaited == END_THINK
 
+    @property
+    def is_over(self) -> bool:
+        return self._awaited is None
+
     def close(self) -> None:
         self._awaited, self._tail = None, ""
 

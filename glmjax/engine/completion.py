@@ -26,6 +26,7 @@ class Completion:
     prompt_logprobs: list[float | None] | None = None  # set if `prompt_logprobs` was; None for the first token
     prompt_top_logprobs: list[TopLogprobs | None] | None = None
     finish_reason: FinishReason | None = None  # "error": the model's output was not finite
+    stop_string: str | None = None  # the one that ended it, if any did
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
 
 
@@ -97,7 +98,9 @@ class CompletionWriter:
         # Of several matches the one that ends first wins, so the result does not depend on how text falls into tokens.
         if matches := [(at + len(stop), at) for stop in self._stop_strings if (at := text.find(stop)) >= 0]:
             self.completion.finish_reason, self._stream = "stop", None
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.completion.stop_string = text[start:end]
+            return text[:start]
         starts = (at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stop_strings))
         sure = next(starts, len(text))
         self._held = text[sure:]

@@ -16,8 +16,9 @@ from glmjax.server.http.intake import CheckConnected, Intake
 from glmjax.server.http.wire import Json, json_response
 from glmjax.server.limits import check_count, check_sequences, max_text_bytes
 from glmjax.server.options import ServerOptions
-from glmjax.server.protocols.chat import ChatFields, ConversationFields, chat_task, render
+from glmjax.server.protocols.chat import ChatFields, ConversationFields, chat_task
 from glmjax.server.protocols.completions import CompletionFields, completion_task
+from glmjax.server.protocols.conversation import render
 from glmjax.server.protocols.fields import RequestFields, TextFields, TokenFields
 from glmjax.server.protocols.task import GenerationTask
 from glmjax.server.reply import GenerationResponse
@@ -53,7 +54,7 @@ class Routes:
             if body.get("messages") is None:
                 name, text = "prompt", self._read(TextFields, body).prompt
             else:
-                name, text = "messages", render(self._read(ConversationFields, body), self._prompter)
+                name, text = "messages", render(self._read(ConversationFields, body).conversation(), self._prompter)
             check_count(name, len(text.encode(errors="ignore")), "bytes of text", max_text_bytes(self._max_model_len))
             check_connected()
             tokens = self._prompter.encode(text)
@@ -97,7 +98,7 @@ class Routes:
             for prompt in task.prompts:
                 check_connected()
                 choices += driver.prepare(prompt, task.params)
-            job = Job(choices, sum(map(len, task.prompts)), arrival, every_step=task.fields.stream)
+            job = Job(choices, sum(map(len, task.prompts)), arrival, every_step=task.stream)
             return GenerationResponse(task, job, driver, self._options.served_model_name)
 
         driver, arrival = self._driver, time.monotonic()

@@ -11,7 +11,8 @@ import pytest
 from glmjax.chat import Prompter
 from glmjax.chat.parser import ReplyParser
 from glmjax.server.errors import ApiError
-from glmjax.server.protocols.chat import ConversationFields, render
+from glmjax.server.protocols.chat import ConversationFields
+from glmjax.server.protocols.conversation import render
 
 TRL = importlib.util.find_spec("trl")  # not imported: that needs torch
 if TRL is None:
@@ -147,7 +148,7 @@ def test_an_effort_reaches_the_prompt_or_is_refused(template, prompter, effort, 
     given = {"reasoning_effort": effort}
     fields = ConversationFields(messages=[QUESTION], **{"chat_template_kwargs": given} if as_argument else given)
     if effort in known:
-        assert f"Reasoning Effort: {effort.capitalize()}" in render(fields, prompter)
+        assert f"Reasoning Effort: {effort.capitalize()}" in render(fields.conversation(), prompter)
     else:
         with pytest.raises(ApiError, match=f"knows {', '.join([*known, 'max'])}$"):
-            render(fields, prompter)
+            render(fields.conversation(), prompter)

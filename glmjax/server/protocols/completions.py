@@ -1,6 +1,7 @@
 """`/v1/completions`: continues raw text or token ids."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from glmjax.io.validation import Natural
 from glmjax.sampling.params import LogprobCount, SamplingParams
 from glmjax.server.http.wire import Json
 from glmjax.server.limits import MAX_ECHOED, MAX_TOKENS, check_count, check_sequences
+from glmjax.server.protocols.choices import ChoicesWriter
 from glmjax.server.protocols.fields import GenerationFields
 from glmjax.server.protocols.logprobs import TextLogprobs
 from glmjax.server.protocols.task import GenerationTask
@@ -49,26 +51,26 @@ def completion_task(
         echoed = tokens * params.n * (1 + (params.logprobs or 0))
         check_count("echo", echoed, "entries (the prompts' tokens, times n, times 1 + logprobs)", MAX_ECHOED)
     return GenerationTask(
-        fields=fields,
         prompts=prompts,
         params=params,
-        id_prefix="cmpl",
-        object_name="text_completion",
-        new_writer=lambda: _TextWriter(fields, prompter.tokenizer),
-        echoes=fields.echo,
+        new_writer=lambda model: _TextWriter(fields, prompter.tokenizer, model, tokens),
+        stream=fields.stream,
+        user=fields.user,
+        repeats_prompt=fields.echo,
     )
 
 
-class _TextWriter:
-    def __init__(self, fields: CompletionFields, tokenizer: Tokenizer | None) -> None:
-        self._tokenizer, self._echo_due = tokenizer, fields.echo
-        self._logprobs = None if fields.logprobs is None else TextLogprobs(tokenizer)
+class _TextWriter(ChoicesWriter):
+    def __init__(self, fields: CompletionFields, tokenizer: Tokenizer | None, model: str, prompt_tokens: int) -> None:
+        super().__init__(fields, "cmpl", "text_completion", model, prompt_tokens)
+        self._fields, self._tokenizer = fields, tokenizer
+        self._logprobs: dict[int, TextLogprobs] = defaultdict(lambda: TextLogprobs(tokenizer))
 
-    def __call__(self, delta: Delta) -> Json:
-        echo, self._echo_due = self._echo_due, False
+    def choice(self, index: int, delta: Delta, *, is_first: bool) -> Json:
+        echo, has_logprobs = self._fields.echo and is_first, self._fields.logprobs is not None
         prompt = self._tokenizer.spell(delta.completion.prompt_token_ids) if echo and self._tokenizer else ""
         return {
             "text": prompt + delta.text,
-            "logprobs": self._logprobs and self._logprobs.lists(delta, with_prompt=echo),
+            "logprobs": self._logprobs[index].lists(delta, with_prompt=echo) if has_logprobs else None,
             "finish_reason": delta.finish_reason,
         }

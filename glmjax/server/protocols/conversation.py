@@ -1,0 +1,90 @@
+"""A request for a reply, free of any protocol, and the prompt and parameters that it gives the engine."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from glmjax.chat import Prompter
+from glmjax.chat.prompts import UnknownEffort
+from glmjax.chat.reasoning import reply_params
+from glmjax.sampling.params import ReplyParams, SamplingParams
+from glmjax.server.errors import ApiError
+from glmjax.server.http.wire import Json
+from glmjax.server.protocols.events import ReplyReader
+
+
+@dataclass(frozen=True)
+class Tool:
+    definition: Json  # as the chat template takes it
+    strict: bool = False  # its arguments must follow its schema
+
+    @property
+    def function(self) -> Json:
+        """Has the `name`, and may have `parameters`."""
+        return self.definition.get("function", self.definition)
+
+
+@dataclass(frozen=True)
+class NamedTool:
+    name: str
+
+
+@dataclass(frozen=True)
+class JsonFormat:
+    schema: Json | None = None  # without one, any object
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conversation:
+    messages: Sequence[Any]  # as `glmjax.chat.messages` takes them
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = "auto"
+    parallel_calls: bool = True
+    response_format: JsonFormat | None = None
+    template_arguments: Json = field(default_factory=dict)
+    params: SamplingParams = field(default_factory=SamplingParams)
+
+    @property
+    def offered_tools(self) -> list[Json] | None:
+        return [tool.definition for tool in self.tools] if self.tools and self.tool_choice != "none" else None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The assistant's next one, ready to run."""
+
+    prompt: list[int]
+    params: ReplyParams
+    new_reader: Callable[[], ReplyReader]  # one for each choice
+
+
+def next_turn(conversation: Conversation, prompter: Prompter, max_model_len: int) -> Turn:
+    text, tokenizer = render(conversation, prompter), prompter.require_tokenizer()
+    tools, parallel_calls = conversation.offered_tools, conversation.parallel_calls
+    return Turn(
+        prompter.encode(text, max_model_len),
+        constrained(reply_params(conversation.params, text), conversation),
+        lambda: ReplyReader(text, tools, tokenizer, parallel_calls=parallel_calls),
+    )
+
+
+def render(conversation: Conversation, prompter: Prompter) -> str:
+    try:
+        return prompter.render(conversation.messages, conversation.offered_tools, conversation.template_arguments)
+    except UnknownEffort as error:
+        raise ApiError(400, str(error), "reasoning_effort") from error
+
+
+def constrained(params: ReplyParams, conversation: Conversation) -> ReplyParams:
+    """Every wish that takes constrained decoding comes here, from every protocol."""
+    if conversation.tool_choice not in ("auto", "none"):
+        raise ApiError(400, 'tool_choice must be "auto" or "none": forcing a call is not supported', "tool_choice")
+    for number, tool in enumerate(conversation.tools):
+        if tool.strict:
+            raise ApiError(400, f"tools[{number}] sets strict, but enforcing a schema is not supported", "tools")
+    if conversation.response_format:
+        raise ApiError(400, "response_format is not supported, other than as text", "response_format")
+    return params
