@@ -10,6 +10,14 @@ class InputError(ValueError):
     """A checkpoint, file, option or prompt cannot be used. The message names the cause."""
 
 
+class ContextOverflow(InputError):
+    """A request needs `tokens` or more. Clients such as litellm look for the message's first words."""
+
+    def __init__(self, limit: int, tokens: int, prompt_has: str) -> None:
+        super().__init__(f"this model's maximum context length is {limit} tokens, but the prompt has {prompt_has}")
+        self.limit, self.tokens = limit, tokens
+
+
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 

@@ -14,7 +14,8 @@ from pydantic_core import from_json
 from glmjax.errors import InputError
 
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # the first is the one that GLM's templates read
-_ROLES = ("system", "user", "assistant", "tool")
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_MEDIA = ("image", "image_url", "video", "video_url", "audio", "audio_url", "input_audio")
 # GLM-5.3's template compares each of a turn's calls and results with all the others. At this limit that takes seconds.
 MAX_PARALLEL_CALLS = 512
 # A model can write its escape, but it has no tokens. The group holds the escapes that only look like one.
@@ -67,7 +68,8 @@ def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
         raise InputError(f"{where}.role must be one of {', '.join(_ROLES)}, not {role!r}")
     if role != "assistant" and "content" not in message:
         raise InputError(f"{where}.content is missing")
-    message["content"] = _text(message.get("content"), f"{where}.content")
+    message["content"] = _content(message.get("content"), f"{where}.content", role)
+    message["role"] = "system" if role == "developer" else role
     message = {name: value for name, value in message.items() if value is not None}
 
     for name in (*REASONING_FIELDS, "tool_calls"):
@@ -83,21 +85,29 @@ def _message(message: dict[str, Any], where: str) -> dict[str, Any]:
     return message
 
 
-def _text(content: object, where: str) -> str:
+def _content(content: object, where: str, role: str) -> str | list[dict[str, str]]:
+    """A string; or if it has media, its parts, with only the type of each medium."""
     if isinstance(content, str | None):
         return content or ""
     if not isinstance(content, list | tuple):
         raise InputError(f"{where} must be a string or a list of text parts, not {type(content).__name__}")
-    return "".join(_part_text(part, f"{where}[{number}]") for number, part in enumerate(content))
+    parts = [_part(part, f"{where}[{number}]", role) for number, part in enumerate(content)]
+    merged: list[dict[str, str]] = []
+    for kind, group in itertools.groupby(parts, lambda part: part["type"]):
+        run = list(group)
+        merged += [{"type": kind, "text": "".join(part["text"] for part in run)}] if kind == "text" else run
+    return merged if any(part["type"] != "text" for part in merged) else "".join(part["text"] for part in merged)
 
 
-def _part_text(part: object, where: str) -> str:
-    if isinstance(part, Mapping) and part.get("type") != "text":
-        raise InputError(f"{where} has type {part.get('type')!r}, but only text is supported")
+def _part(part: object, where: str, role: str) -> dict[str, str]:
+    if isinstance(part, Mapping) and (kind := part.get("type")) != "text":
+        if kind in _MEDIA and role != "assistant":
+            return {"type": kind}
+        raise InputError(f"{where} has type {kind!r}, but only text is supported")
     text = part.get("text") if isinstance(part, Mapping) else part
     if not isinstance(text, str):
         raise InputError(f'{where} must be {{"type": "text", "text": a string}}')
-    return text
+    return {"type": "text", "text": text}
 
 
 def _tool_call(call: dict[str, Any], where: str) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from typing import Any
 from glmjax.chat.control import ChatPrompt
 from glmjax.chat.template import ChatTemplate
 from glmjax.chat.tokenizer import Tokenizer
-from glmjax.errors import InputError
+from glmjax.errors import ContextOverflow, InputError
 
-_DEFAULT_EFFORT = "max"
+_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_NO_EFFORT = "none"
 _CHARACTERS_PER_TOKEN = 6  # more than most text has
 _TOKENS_AT_A_CUT = 256
 
@@ -40,10 +41,8 @@ class Prompter:
             while max_model_len and 2 * characters < len(prompt):
                 # A cut changes only the tokens beside it.
                 if (count := len(tokenizer.encode(kind(prompt[:characters])))) > max_model_len + _TOKENS_AT_A_CUT:
-                    raise InputError(
-                        f"the maximum context length is {max_model_len} tokens, "
-                        f"but the prompt has {count} in the first {characters} of its {len(prompt)} characters"
-                    )
+                    counted = f"{count} in the first {characters} of its {len(prompt)} characters"
+                    raise ContextOverflow(max_model_len, count, counted)
                 characters *= 2
             return tokenizer.encode(prompt)
         if isinstance(prompt, Mapping | bytes) or not hasattr(prompt, "__len__"):
@@ -60,20 +59,31 @@ class Prompter:
         arguments = {name: value for name, value in (template_arguments or {}).items() if value is not None}
         if taken := [name for name in ("self", "messages", "tools") if name in arguments]:
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}")
-        self.check_effort(arguments.get("reasoning_effort"))
+        self.check_effort(effort := arguments.pop("reasoning_effort", None))
+        if effort == _NO_EFFORT:
+            arguments["enable_thinking"] = False
+        elif effort:
+            arguments["reasoning_effort"] = self._nearest_effort(effort)
         return self._template.render(messages, tools, **arguments)
 
     def render_question(self, text: str, reasoning_effort: str | None = None) -> ChatPrompt:
         return self.render([{"role": "user", "content": text}], None, {"reasoning_effort": reasoning_effort})
 
     def check_effort(self, effort: str | None) -> None:
-        def has_effect(level: str) -> bool:
-            probe = [{"role": "user", "content": "?"}]
-            return self._template.render(probe, reasoning_effort=level) != self._template.render(probe)
+        if effort not in (None, _NO_EFFORT, *_EFFORTS):
+            raise UnknownEffort(f"reasoning_effort cannot be {effort!r}: the levels are none, {', '.join(_EFFORTS)}")
 
-        if effort not in (None, _DEFAULT_EFFORT) and not (isinstance(effort, str) and has_effect(effort)):
-            levels = ", ".join([*filter(has_effect, ("low", "medium", "high")), _DEFAULT_EFFORT])
-            raise UnknownEffort(f"reasoning_effort cannot be {effort!r}: this model's chat template knows {levels}")
+    def _nearest_effort(self, effort: str) -> str:
+        """Of two that are as near, the greater."""
+        place = _EFFORTS.index(effort)
+        return min(reversed(self._known_efforts), key=lambda level: abs(_EFFORTS.index(level) - place))
+
+    @functools.cached_property
+    def _known_efforts(self) -> list[str]:
+        """GLM's templates take any other for the greatest."""
+        render = functools.partial(self._template.render, [{"role": "user", "content": "?"}])
+        *lower, greatest = _EFFORTS
+        return [*(level for level in lower if render(reasoning_effort=level) != render()), greatest]
 
     @functools.cached_property
     def _template(self) -> ChatTemplate:

@@ -1,5 +1,6 @@
 """A conversation to a prompt, through the checkpoint's Jinja template in a sandbox."""
 
+import functools
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -19,8 +20,10 @@ from glmjax.chat.reasoning import opens_reasoning
 from glmjax.chat.tags import CALL_TAGS, END_THINK, THINK
 from glmjax.errors import InputError
 from glmjax.io.textfiles import read_json_object, read_text
+from glmjax.io.validation import Boolean, checked
 
 _NOT_ASCII = re.compile(f"[^\0-~{MARK}]")  # a mark has to reach the tokenizer
+_CUT = f"{MARK}cut{MARK * 2}"  # no marked text holds this
 
 
 class ChatTemplate:
@@ -45,6 +48,7 @@ class ChatTemplate:
             self._template = _environment().from_string(source, globals=_named_tokens(settings))
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"{self._path}: the chat template is invalid at line {error.lineno}: {error}") from error
+        self._mentions = functools.cache(self._mentions_in_words)
 
     def render(
         self,
@@ -52,21 +56,66 @@ class ChatTemplate:
         tools: Sequence[Mapping[str, Any]] | None = None,
         **template_arguments: Any,
     ) -> ChatPrompt:
-        """The prompt, up to the opening of the assistant's turn. `reasoning_effort` is one such template argument."""
-        if not isinstance(thinks := template_arguments.get("enable_thinking", True), bool):
-            raise InputError(f"enable_thinking must be true or false, not {thinks!r}")
+        """The prompt, up to the opening of the assistant's turn. `reasoning_effort` is one such template argument.
+
+        With `continue_final_message`, it ends where the assistant's last message does.
+        """
+        thinks = checked(Boolean, template_arguments.get("enable_thinking", True), "enable_thinking")
+        continues = checked(Boolean, template_arguments.pop("continue_final_message", False), "continue_final_message")
         messages, tools = normalize_messages(messages), None if tools is None else normalize_tools(tools)
+        self._check_media(messages)
+        variables = self._control.as_text(template_arguments)
+        variables |= {"messages": [*map(self._as_text, messages)], "tools": self._control.as_text(tools)}
+        if continues:
+            return self._continued(variables)
+        prompt = self._run(variables)
+        # GLM-5.3's and Flash's templates lack the switch. This is what GLM-5.2's writes for it.
+        return ChatPrompt(prompt + END_THINK * (not thinks and opens_reasoning(prompt)))
+
+    def _run(self, variables: dict[str, Any]) -> str:
         try:
-            variables = {"documents": None, "add_generation_prompt": True} | self._control.as_text(template_arguments)
-            variables |= {"messages": [*map(self._as_text, messages)], "tools": self._control.as_text(tools)}
-            prompt = self._template.render(variables)
-        except InputError:
-            raise
+            return self._template.render({"documents": None, "add_generation_prompt": True} | variables)
         except Exception as error:  # a template is a program, and can fail in any way
             cause = str(error).replace(MARK, "")
             raise InputError(f"{self._path}: the chat template cannot render these messages: {cause}") from error
-        # GLM-5.3's and Flash's templates lack the switch. This is what GLM-5.2's writes for it.
-        return ChatPrompt(prompt + END_THINK * (not thinks and opens_reasoning(prompt)))
+
+    def _continued(self, variables: dict[str, Any]) -> ChatPrompt:
+        last = variables["messages"][-1]
+        if variables.setdefault("add_generation_prompt", False):
+            raise InputError("continue_final_message and add_generation_prompt cannot both be true")
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            raise InputError("only an assistant's message without tool calls can be continued, and the last is not one")
+        last["content"] += _CUT
+        prompt, found, _ = self._run(variables).partition(_CUT)
+        if not found:
+            raise InputError(f"{self._path}: the chat template leaves out the message that is to be continued")
+        return ChatPrompt(prompt)
+
+    def _check_media(self, messages: Sequence[Mapping[str, Any]]) -> None:
+        for number, message in enumerate(messages):
+            for part in () if isinstance(message["content"], str) else message["content"]:
+                if part["type"] != "text" and not self._mentions(message["role"], part["type"]):
+                    raise InputError(
+                        f"messages[{number}] has a part of type {part['type']!r}, but only text is supported, "
+                        "and this model's chat template cannot say that it is left out"
+                    )
+
+    def _mentions_in_words(self, role: str, medium: str) -> bool:
+        """A template may instead skip a medium, print its Python form, or write tokens for an encoder to fill."""
+        text = {"type": "text", "text": "?"}
+        try:
+            without, within = (
+                self._run({"messages": [{"role": role, "content": content}], "tools": None})
+                for content in ("?", [text, {"type": medium}])
+            )
+        except InputError:
+            return False
+        adds_tokens = self._control.split(within)[1] != self._control.split(without)[1]
+        return (
+            len(within) > len(without)
+            and not adds_tokens
+            and all(within.count(sign) == without.count(sign) for sign in ("<|", "{"))
+        )
 
     def _as_text(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """The templates find an earlier turn's reasoning in a field of its own, or else between tags in the content."""
@@ -74,8 +123,8 @@ class ChatTemplate:
         marked |= {
             name: self._control_in_reasoning.as_text(message[name]) for name in REASONING_FIELDS if name in message
         }
-        reasoning, closed, answer = message["content"].partition(END_THINK)
-        if closed and message["role"] == "assistant" and "reasoning_content" not in message:
+        if message["role"] == "assistant" and "reasoning_content" not in message and END_THINK in message["content"]:
+            reasoning, _, answer = message["content"].partition(END_THINK)
             opened = THINK * reasoning.lstrip().startswith(THINK)
             reasoning = self._control_in_reasoning.as_text(reasoning.lstrip()[len(THINK) :] if opened else reasoning)
             marked["content"] = opened + reasoning + END_THINK + self._control.as_text(answer)

@@ -19,7 +19,7 @@ from glmjax.engine.scheduling.pages import PagePool, Snapshots
 from glmjax.engine.scheduling.ranks import Ranks
 from glmjax.engine.scheduling.scheduler import Scheduler, Sequence, Work
 from glmjax.engine.sizing import Sizes
-from glmjax.errors import InputError
+from glmjax.errors import ContextOverflow, InputError
 from glmjax.model.decoder import Decoder
 from glmjax.parallel import hosts
 from glmjax.sampling.params import SamplingParams, check_token_ids
@@ -100,14 +100,17 @@ class Engine:
         seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % 2**64
         options = with_defaults(vars(params), defaults)
         options["top_k"] = min(options["top_k"], self.model.config.vocab_size)
-        digests, distinct_ids, choices = self.scheduler.digests(prompt), list(set(prompt)), []
+        salt = params.cache_salt
+        digests, distinct_ids, choices = self.scheduler.digests(prompt, salt), list(set(prompt)), []
         for index in range(params.n):
             completion = Completion(index, prompt)
             if params.logprobs is not None:
                 completion.top_logprobs = []
             if params.prompt_logprobs is not None:
                 completion.prompt_logprobs, completion.prompt_top_logprobs = [None], [None]
-            sequence = Sequence(prompt, len(prompt) + max_tokens, params.prompt_logprobs is None, digests=digests)
+            sequence = Sequence(
+                prompt, len(prompt) + max_tokens, params.prompt_logprobs is None, salt=salt, digests=digests
+            )
             sampler = Sampler(np.random.SeedSequence([seed, index]).generate_state(2), **options)
             writer = CompletionWriter(completion, params, max_tokens, defaults.stop_token_ids, self.tokenizer)
             choices.append(Prepared(sequence, params, sampler, writer, distinct_ids))
@@ -236,10 +239,8 @@ def check_request(
         raise InputError("the prompt is empty")
     wanted = 1 if params.max_tokens is None else params.max_tokens
     if len(prompt) + wanted > max_model_len:
-        raise InputError(
-            f"the maximum context length is {max_model_len} tokens, "
-            f"but the prompt has {len(prompt)} and the output needs {wanted} more"
-        )
+        needs = f"{len(prompt)} and the output needs {wanted} more"
+        raise ContextOverflow(max_model_len, len(prompt) + wanted, needs)
     check_token_ids("the prompt", prompt, vocab_size)
     check_token_ids("stop_token_ids", params.stop_token_ids or (), vocab_size)
     if params.stop and tokenizer is None:

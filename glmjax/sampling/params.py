@@ -28,11 +28,12 @@ def _as_tuple(stop: Any) -> Any:
     return (stop,) if isinstance(stop, str) else () if stop is None else tuple(stop)
 
 
-_STOP = Must(
+STOP_STRINGS = Must(
     "a string or a list of strings, none of them empty",
     lambda stop: isinstance(stop, str | list | tuple | None) and all(isinstance(s, str) and s for s in _as_tuple(stop)),
     _as_tuple,
 )
+_SALT = Must("a string of 1 to 1024 characters", lambda salt: isinstance(salt, str) and 0 < len(salt) <= 1024)
 
 
 def check_token_ids(what: str, token_ids: Sequence[object], vocab_size: int) -> None:
@@ -65,11 +66,12 @@ class SamplingParams:
     )
     seed: Annotated[int, integer()] | None = flag(None, "Makes sampling repeatable.")
     max_tokens: Natural | None = flag(None, "The most new tokens.")  # None fills the context; 0 only scores the prompt
-    stop: Annotated[str | Sequence[str] | None, _STOP] = ()  # the text ends before the first of these
+    stop: Annotated[str | Sequence[str] | None, STOP_STRINGS] = ()  # the text ends before the first of these
     stop_token_ids: Annotated[Sequence[int] | None, _TOKEN_IDS] = ()  # besides the checkpoint's
     ignore_eos: Boolean = False  # do not stop at the checkpoint's stop tokens
     logprobs: LogprobCount | None = None  # how many of the likeliest tokens to list beside each new token
     prompt_logprobs: LogprobCount | None = None  # the same for the prompt, which is scored only if this is set
+    cache_salt: Annotated[str, _SALT] | None = None  # only requests with the same share the prefix cache
 
     def __post_init__(self) -> None:
         check_fields(self)

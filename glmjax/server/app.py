@@ -1,4 +1,4 @@
-"""The application: paths, the API key, and one shape for every failure."""
+"""The application: paths, the API key, and the answer to every failure."""
 
 import secrets
 
@@ -6,8 +6,8 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from glmjax.errors import InputError
-from glmjax.server.errors import ApiError
+from glmjax.errors import ContextOverflow, InputError
+from glmjax.server.errors import ApiError, OverflowApiError
 from glmjax.server.http.wire import json_response
 from glmjax.server.routes import Routes
 
@@ -17,14 +17,19 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
 def build_app(routes: Routes, api_key: str | None) -> FastAPI:
     async def check_key(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        sent = key.encode("latin-1")  # the header's own bytes
-        if api_key and not (scheme.lower() == "bearer" and secrets.compare_digest(sent, api_key.encode())):
-            raise ApiError(401, "the API key is missing or wrong; send it as Authorization: Bearer KEY")
+        keys = [key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        sent = [key.encode("latin-1") for key in keys]  # the headers' own bytes
+        if api_key and not any(secrets.compare_digest(each, api_key.encode()) for each in sent):
+            raise ApiError(401, "the API key is missing or wrong; send Authorization: Bearer KEY, or x-api-key: KEY")
 
     guarded = APIRouter(dependencies=[Depends(check_key)])
     guarded.post("/v1/chat/completions")(routes.chat_completions)
     guarded.post("/v1/completions")(routes.completions)
+    guarded.post("/v1/responses")(routes.responses)
+    guarded.post("/v1/messages")(routes.messages)
+    guarded.post("/v1/messages/count_tokens")(routes.count_tokens)
     guarded.get("/v1/models")(routes.models)
+    guarded.get("/v1/models/{name:path}")(routes.model)
     guarded.post("/tokenize")(routes.tokenize)
     guarded.post("/detokenize")(routes.detokenize)
 
@@ -41,6 +46,8 @@ async def _failure_response(request: Request, error: Exception) -> Response:
     match error:
         case ApiError():
             failure = error
+        case ContextOverflow():
+            failure = OverflowApiError(error)
         case InputError():
             failure = ApiError(400, str(error))
         case HTTPException():
@@ -51,4 +58,6 @@ async def _failure_response(request: Request, error: Exception) -> Response:
             failure = ApiError(500, "the server failed on this request; its log has the cause")
     if failure.status != 500:
         error.__traceback__ = None  # its frames hold the whole request, in a cycle that would outlive the answer
-    return json_response(failure.body, failure.status, getattr(error, "headers", _HEADERS.get(failure.status)))
+    return json_response(
+        failure.body_for(request.url.path), failure.status, getattr(error, "headers", _HEADERS.get(failure.status))
+    )

@@ -49,9 +49,10 @@ class GenerationResponse(Response):
     async def _stream(self, send: Send) -> None:
         """The status goes out with the first step, so a failure before that is an ordinary HTTP error."""
         begun: set[int] = set()
+        repeats_prompt = self._task.repeats_prompt
         try:
             async for index, delta in self._job:
-                is_long = self._task.repeats_prompt and index not in begun
+                is_long = repeats_prompt and index not in begun
                 write = functools.partial(self._writer.step, index, delta)
                 events = await asyncio.to_thread(write) if is_long else write()
                 if not begun:
@@ -59,7 +60,7 @@ class GenerationResponse(Response):
                 begun.add(index)
                 await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
                 await asyncio.sleep(0)  # a backlog must not keep other clients waiting
-            ending = self._writer.end(None)
+            ending = await asyncio.to_thread(self._writer.end, None) if repeats_prompt else self._writer.end(None)
         except ApiError as error:
             if not begun:
                 raise

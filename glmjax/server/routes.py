@@ -20,6 +20,8 @@ from glmjax.server.protocols.chat import ChatFields, ConversationFields, chat_ta
 from glmjax.server.protocols.completions import CompletionFields, completion_task
 from glmjax.server.protocols.conversation import render
 from glmjax.server.protocols.fields import RequestFields, TextFields, TokenFields
+from glmjax.server.protocols.messages import MessagesFields, messages_task
+from glmjax.server.protocols.responses import ResponsesFields, responses_task
 from glmjax.server.protocols.task import GenerationTask
 from glmjax.server.reply import GenerationResponse
 
@@ -49,16 +51,33 @@ class Routes:
 
         return await self._generate(request, make_task)
 
+    async def responses(self, request: Request) -> Response:
+        def make_task(body: Json, _: CheckConnected) -> GenerationTask:
+            return responses_task(self._read(ResponsesFields, body), self._prompter, self._max_model_len)
+
+        return await self._generate(request, make_task)
+
+    async def messages(self, request: Request) -> Response:
+        def make_task(body: Json, _: CheckConnected) -> GenerationTask:
+            return messages_task(self._read(MessagesFields, body), self._prompter, self._max_model_len)
+
+        return await self._generate(request, make_task)
+
+    async def count_tokens(self, request: Request) -> Response:
+        def answer(body: Json, check_connected: CheckConnected) -> Response:
+            text = render(self._read(MessagesFields, body).conversation(), self._prompter, self._max_model_len)
+            return json_response({"input_tokens": len(self._tokens("messages", text, check_connected))})
+
+        return await self._intake.run(request, answer)
+
     async def tokenize(self, request: Request) -> Response:
         def answer(body: Json, check_connected: CheckConnected) -> Response:
             if body.get("messages") is None:
                 name, text = "prompt", self._read(TextFields, body).prompt
             else:
-                name, text = "messages", render(self._read(ConversationFields, body).conversation(), self._prompter)
-            check_count(name, len(text.encode(errors="ignore")), "bytes of text", max_text_bytes(self._max_model_len))
-            check_connected()
-            tokens = self._prompter.encode(text)
-            check_connected()
+                conversation = self._read(ConversationFields, body).conversation()
+                name, text = "messages", render(conversation, self._prompter, self._max_model_len)
+            tokens = self._tokens(name, text, check_connected)
             return json_response({"count": len(tokens), "max_model_len": self._max_model_len, "tokens": tokens})
 
         return await self._intake.run(request, answer)
@@ -72,14 +91,11 @@ class Routes:
         return await self._intake.run(request, answer)
 
     async def models(self) -> Response:
-        model = {
-            "id": self._options.served_model_name,
-            "object": "model",
-            "created": self._created,
-            "owned_by": "glmjax",
-            "max_model_len": self._max_model_len,
-        }
-        return json_response({"object": "list", "data": [model]})
+        return json_response({"object": "list", "data": [self._card(self._options.served_model_name)]})
+
+    async def model(self, name: str) -> Response:
+        self._check_model(name)
+        return json_response(self._card(name))
 
     async def health(self) -> Response:
         self._driver.check_health()
@@ -105,12 +121,22 @@ class Routes:
         driver.check_room(1)  # an overloaded server should not spend time on tokenising
         return await self._intake.run(request, prepare)
 
+    def _tokens(self, name: str, text: str, check_connected: CheckConnected) -> list[int]:
+        check_count(name, len(text.encode(errors="ignore")), "bytes of text", max_text_bytes(self._max_model_len))
+        check_connected()
+        tokens = self._prompter.encode(text)
+        check_connected()
+        return tokens
+
+    def _card(self, name: str) -> Json:
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "glmjax"}
+        return card | {"max_model_len": self._max_model_len}
+
     def _read(self, kind: type[_Fields], body: Json) -> _Fields:
-        fields, served = kind.read(body), self._options.served_model_name
-        if fields.model not in (None, served):
-            raise ApiError(404, f"the model {fields.model!r} does not exist; this server has {served!r}", "model")
-        if isinstance(fields, ConversationFields):  # a template's time can grow with the square of their number
-            check_count(
-                "messages", len(fields.messages), "messages, more than the context has tokens", self._max_model_len
-            )
+        fields = kind.read(body)
+        self._check_model(fields.model)
         return fields
+
+    def _check_model(self, name: str | None) -> None:
+        if name not in (None, served := self._options.served_model_name):
+            raise ApiError(404, f"the model {name!r} does not exist; this server has {served!r}", "model")

@@ -27,9 +27,9 @@ class Ranks:
         """As a share of all."""
         return sum(1 - each.pool.free / each.pool.size for each in self._schedulers) / len(self._schedulers)
 
-    def digests(self, prompt: list[int]) -> list[bytes]:
+    def digests(self, prompt: list[int], salt: str | None) -> list[bytes]:
         """Of its pages, which are the same on every rank. Any thread may call it."""
-        return self._schedulers[0].digests(Sequence(prompt, len(prompt)))
+        return self._schedulers[0].digests(Sequence(prompt, len(prompt), salt=salt))
 
     def add(self, sequence: Sequence) -> None:
         if len(self._schedulers) > 1:

@@ -19,6 +19,7 @@ class Sequence:
     max_length: int
     reuses_prefix: bool = True  # not while its prompt has to be scored
     request: int = 0  # sequences with the same number start in the order they came
+    salt: str | None = None  # only sequences with the same share cached pages
 
     rank: int = 0
     state_index: int = -1  # its row of that rank's state, while it runs
@@ -55,6 +56,11 @@ class Work:
 def overshoot(drafts: int) -> int:
     """How far past its `max_length` a sequence may need pages: for steps in flight, and for drafts."""
     return 3 * drafts + 1
+
+
+def _root_digest(salt: str | None) -> bytes:
+    """Longer than a page's, so that no salt can stand for a prefix."""
+    return b"" if salt is None else hashlib.sha512(salt.encode(errors="surrogatepass")).digest()
 
 
 class Scheduler:
@@ -212,7 +218,7 @@ class Scheduler:
         """Each stands for all that a full page depends on. The draft layer's rows depend on the next token too."""
         digests, span = sequence.digests, self._page_size + bool(self._drafts)
         while self._prefix_caching and (start := len(digests) * self._page_size) + span <= len(sequence.tokens):
-            earlier = digests[-1] if digests else b""
+            earlier = digests[-1] if digests else _root_digest(sequence.salt)
             digests.append(
                 hashlib.sha256(earlier + array("i", sequence.tokens[start : start + span]).tobytes()).digest()
             )

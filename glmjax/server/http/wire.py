@@ -71,6 +71,10 @@ def event(content: Json, *, is_long: bool = False) -> str:
     return f"data: {''.join(_pieces(content)) if is_long else _dump(content)}\n\n"
 
 
+def named_event(content: Json) -> str:
+    return f"event: {content['type']}\n{event(content, is_long=True)}"
+
+
 def _pieces(value: Any) -> Iterator[str]:
     """What `_dump` gives, in parts between which other threads can run."""
     if isinstance(value, dict) and any(isinstance(item, dict | list) for item in value.values()):

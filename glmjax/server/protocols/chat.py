@@ -3,9 +3,7 @@
 import secrets
 from collections import Counter, defaultdict
 from dataclasses import replace
-from typing import Any
-
-from pydantic import Field
+from typing import Any, Literal
 
 from glmjax.chat import Prompter, Tokenizer
 from glmjax.chat.messages import normalize_tools
@@ -17,20 +15,28 @@ from glmjax.server.http.wire import Json
 from glmjax.server.protocols.choices import ChoicesWriter
 from glmjax.server.protocols.conversation import Conversation, JsonFormat, NamedTool, Tool, ToolChoice, Turn, next_turn
 from glmjax.server.protocols.events import Arguments, Call, End, ReplyReader, Text, Thought
-from glmjax.server.protocols.fields import GenerationFields, RequestFields
+from glmjax.server.protocols.fields import Fields, GenerationFields, TemplateFields, malformed
 from glmjax.server.protocols.logprobs import chat_logprobs
 from glmjax.server.protocols.task import GenerationTask
 
 
-class ConversationFields(RequestFields):
+class _Thinking(Fields):
+    """Z.ai's field."""
+
+    type: Literal["enabled", "adaptive", "disabled"] | None = None
+    clear_thinking: bool | None = None
+
+
+class ConversationFields(TemplateFields):
     """What decides a chat prompt."""
 
     messages: list[Any]
     tools: list[Any] | None = None
     tool_choice: Any = "auto"
     reasoning_effort: str | None = None
-    chat_template_kwargs: Json = Field(default_factory=dict)
-    add_generation_prompt: bool = True
+    thinking: _Thinking = _Thinking()
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     def conversation(self) -> Conversation:
         tools = normalize_tools(self.tools or [])
@@ -38,15 +44,14 @@ class ConversationFields(RequestFields):
             messages=self.messages,
             tools=[Tool(tool, strict=bool(tool.get("function", tool).get("strict"))) for tool in tools],
             tool_choice=_tool_choice(self.tool_choice),
-            template_arguments=self._template_arguments(),
+            template_arguments=self.template_arguments(
+                reasoning_effort=self.reasoning_effort,
+                enable_thinking=self.thinking.type and self.thinking.type != "disabled",
+                clear_thinking=self.thinking.clear_thinking,
+                add_generation_prompt=self.add_generation_prompt,
+                continue_final_message=self.continue_final_message,
+            ),
         )
-
-    def _template_arguments(self) -> Json:
-        arguments = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
-        for name in ("reasoning_effort", "add_generation_prompt"):
-            if name in self.model_fields_set and arguments.setdefault(name, value := getattr(self, name)) != value:
-                raise ApiError(400, f"{name} and chat_template_kwargs.{name} disagree", name)
-        return arguments
 
 
 class ChatFields(GenerationFields, ConversationFields):
@@ -66,18 +71,22 @@ def chat_task(fields: ChatFields, prompter: Prompter, max_model_len: int) -> Gen
     conversation = replace(
         fields.conversation(),
         params=fields.sampling_params(
-            max_tokens=next(iter(limits), None), logprobs=fields.top_logprobs if fields.logprobs else None
+            max_tokens=next(iter(limits), None),
+            logprobs=fields.top_logprobs if fields.logprobs else None,
+            prompt_logprobs=fields.prompt_logprobs,
         ),
         parallel_calls=fields.parallel_tool_calls,
         response_format=_response_format(fields.response_format),
     )
     turn = next_turn(conversation, prompter, max_model_len)
+    fields.check_repeats(len(turn.prompt))
     return GenerationTask(
         prompts=[turn.prompt],
         params=turn.params,
         new_writer=lambda model: _ChatWriter(fields, turn, prompter.require_tokenizer(), model),
         stream=fields.stream,
         user=fields.user,
+        repeats_prompt=fields.repeats_prompt,
     )
 
 
@@ -88,7 +97,7 @@ def _tool_choice(choice: Any) -> ToolChoice:
         case {"type": "function", "function": {"name": str(name)}}:
             return NamedTool(name)
     named = '{"type": "function", "function": {"name": NAME}}'
-    raise ApiError(400, f'tool_choice must be "auto", "none", "required" or {named}', "tool_choice")
+    raise malformed("tool_choice", f'"auto", "none", "required" or {named}', choice)
 
 
 def _response_format(given: Json | None) -> JsonFormat | None:
@@ -99,15 +108,15 @@ def _response_format(given: Json | None) -> JsonFormat | None:
             return JsonFormat()
         case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
             return JsonFormat(schema)
-    wanted = "the type text, json_object, or json_schema with json_schema.schema"
-    raise ApiError(400, f"response_format must have {wanted}", "response_format")
+    raise malformed("response_format", "of the type text, json_object, or json_schema with json_schema.schema")
 
 
 class _ChatWriter(ChoicesWriter):
     def __init__(self, fields: ChatFields, turn: Turn, tokenizer: Tokenizer, model: str) -> None:
         kind = "chat.completion.chunk" if fields.stream else "chat.completion"
-        super().__init__(fields, "chatcmpl", kind, model, len(turn.prompt))
-        self._fields, self._tokenizer = fields, tokenizer
+        super().__init__(fields, "chatcmpl", kind, model, len(turn.prompt), tokenizer)
+        self._fields: ChatFields = fields
+        self._tokenizer: Tokenizer = tokenizer
         self._readers: dict[int, ReplyReader] = defaultdict(turn.new_reader)
         self._calls: Counter[int] = Counter()
 
@@ -137,6 +146,13 @@ class _ChatWriter(ChoicesWriter):
             "logprobs": chat_logprobs(delta, self._tokenizer) if fields.logprobs else None,
             "finish_reason": finish_reason,
         }
+
+    def reply_extras(self, first: Delta) -> Json:
+        return self.about_prompt(first)
+
+    def usage(self) -> Json:
+        reasoning_tokens = sum(reader.reasoning_tokens for reader in self._readers.values())
+        return super().usage() | {"completion_tokens_details": {"reasoning_tokens": reasoning_tokens}}
 
     def _place(self, index: int) -> Json:
         """Of a choice's latest call."""

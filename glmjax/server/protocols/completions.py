@@ -10,6 +10,7 @@ from glmjax.engine.completion import Delta
 from glmjax.errors import located
 from glmjax.io.validation import Natural
 from glmjax.sampling.params import LogprobCount, SamplingParams
+from glmjax.server.errors import ApiError
 from glmjax.server.http.wire import Json
 from glmjax.server.limits import MAX_ECHOED, MAX_TOKENS, check_count, check_sequences
 from glmjax.server.protocols.choices import ChoicesWriter
@@ -33,8 +34,11 @@ def completion_task(
     check: Callable[[list[int], SamplingParams], None],
 ) -> GenerationTask:
     """`check` sees each prompt before the next is tokenised."""
+    echoed_logprobs = fields.logprobs if fields.echo else None
+    if len(counts := {echoed_logprobs, fields.prompt_logprobs} - {None}) > 1:
+        raise ApiError(400, "with echo, logprobs and prompt_logprobs must be the same", "prompt_logprobs")
     params = fields.sampling_params(
-        max_tokens=fields.max_tokens, logprobs=fields.logprobs, prompt_logprobs=fields.logprobs if fields.echo else None
+        max_tokens=fields.max_tokens, logprobs=fields.logprobs, prompt_logprobs=next(iter(counts), None)
     )
     is_batch = isinstance(fields.prompt, list) and fields.prompt and isinstance(fields.prompt[0], str | list)
     given = fields.prompt if is_batch else [fields.prompt]
@@ -50,20 +54,21 @@ def completion_task(
     if fields.echo:
         echoed = tokens * params.n * (1 + (params.logprobs or 0))
         check_count("echo", echoed, "entries (the prompts' tokens, times n, times 1 + logprobs)", MAX_ECHOED)
+    fields.check_repeats(tokens)
     return GenerationTask(
         prompts=prompts,
         params=params,
         new_writer=lambda model: _TextWriter(fields, prompter.tokenizer, model, tokens),
         stream=fields.stream,
         user=fields.user,
-        repeats_prompt=fields.echo,
+        repeats_prompt=fields.echo or fields.repeats_prompt,
     )
 
 
 class _TextWriter(ChoicesWriter):
     def __init__(self, fields: CompletionFields, tokenizer: Tokenizer | None, model: str, prompt_tokens: int) -> None:
-        super().__init__(fields, "cmpl", "text_completion", model, prompt_tokens)
-        self._fields, self._tokenizer = fields, tokenizer
+        super().__init__(fields, "cmpl", "text_completion", model, prompt_tokens, tokenizer)
+        self._fields: CompletionFields = fields
         self._logprobs: dict[int, TextLogprobs] = defaultdict(lambda: TextLogprobs(tokenizer))
 
     def choice(self, index: int, delta: Delta, *, is_first: bool) -> Json:
@@ -73,4 +78,4 @@ class _TextWriter(ChoicesWriter):
             "text": prompt + delta.text,
             "logprobs": self._logprobs[index].lists(delta, with_prompt=echo) if has_logprobs else None,
             "finish_reason": delta.finish_reason,
-        }
+        } | (self.about_prompt(delta) if is_first else {})

@@ -10,6 +10,7 @@ from glmjax.chat.reasoning import reply_params
 from glmjax.sampling.params import ReplyParams, SamplingParams
 from glmjax.server.errors import ApiError
 from glmjax.server.http.wire import Json
+from glmjax.server.limits import check_count
 from glmjax.server.protocols.events import ReplyReader
 
 
@@ -17,6 +18,12 @@ from glmjax.server.protocols.events import ReplyReader
 class Tool:
     definition: Json  # as the chat template takes it
     strict: bool = False  # its arguments must follow its schema
+
+    @classmethod
+    def named(cls, name: str, description: object, parameters: Json | None, *, strict: bool = False) -> "Tool":
+        given = {"name": name, "description": description, "parameters": parameters}
+        function = {key: value for key, value in given.items() if value is not None}
+        return cls({"type": "function", "function": function}, strict)
 
     @property
     def function(self) -> Json:
@@ -62,7 +69,7 @@ class Turn:
 
 
 def next_turn(conversation: Conversation, prompter: Prompter, max_model_len: int) -> Turn:
-    text, tokenizer = render(conversation, prompter), prompter.require_tokenizer()
+    text, tokenizer = render(conversation, prompter, max_model_len), prompter.require_tokenizer()
     tools, parallel_calls = conversation.offered_tools, conversation.parallel_calls
     return Turn(
         prompter.encode(text, max_model_len),
@@ -71,7 +78,9 @@ def next_turn(conversation: Conversation, prompter: Prompter, max_model_len: int
     )
 
 
-def render(conversation: Conversation, prompter: Prompter) -> str:
+def render(conversation: Conversation, prompter: Prompter, max_model_len: int) -> str:
+    # A template's time can grow with the square of their number.
+    check_count("messages", len(conversation.messages), "messages, more than the context has tokens", max_model_len)
     try:
         return prompter.render(conversation.messages, conversation.offered_tools, conversation.template_arguments)
     except UnknownEffort as error:

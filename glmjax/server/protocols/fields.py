@@ -1,69 +1,59 @@
-"""The fields that routes share. One that a route lacks is refused, unless its value asks for what happens anyway."""
+"""The fields that routes share, and how a request's are read."""
 
 import json
+from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, create_model
+from pydantic import BaseModel, ConfigDict, Field, create_model, model_validator
 
 from glmjax.io.validation import FieldError, Must, checked, marked_fields
-from glmjax.sampling.params import SamplingParams
+from glmjax.sampling.params import LogprobCount, SamplingParams
 from glmjax.server import limits
 from glmjax.server.errors import ApiError
 from glmjax.server.http.wire import Json, JsonSize, measure
 from glmjax.server.limits import MAX_STOP_CHARACTERS, check_count
-
-NEUTRAL_VALUES: dict[str, list[Any]] = {
-    "add_special_tokens": [False, True],  # GLM's tokenizer adds none either way
-    "bad_words": [[]],
-    "best_of": [1],
-    "continue_final_message": [False],
-    "echo": [False],
-    "include_reasoning": [True],
-    "include_stop_str_in_output": [False],
-    "length_penalty": [1],
-    "logit_bias": [{}],
-    "metadata": [{}],
-    "min_tokens": [0],
-    "modalities": [["text"]],
-    "priority": [0],
-    "response_format": [{"type": "text"}],
-    "return_token_ids": [False],
-    "return_token_strs": [False],
-    "return_tokens_as_token_ids": [False],
-    "service_tier": ["auto", "default"],
-    "skip_special_tokens": [True],
-    "spaces_between_special_tokens": [True],
-    "store": [False],
-    "suffix": [""],
-    "use_beam_search": [False],
-}
+from glmjax.server.protocols.field_policy import pass_or_refuse
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, extra="forbid", frozen=True)
+class Fields(BaseModel):
+    """A request, or an object of options in it. A field that is null counts as left out."""
+
+    model_config = ConfigDict(strict=True, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _own_fields(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        own, present = cls.model_fields, {name: value for name, value in given.items() if value is not None}
+        for name, value in present.items():
+            if name not in own:
+                pass_or_refuse(name, value)
+        return {name: value for name, value in present.items() if name in own}
 
 
-class RequestFields(_Strict):
+class RequestFields(Fields):
     model: str | None = None
 
     @classmethod
     def read(cls, body: Json) -> Self:
-        """A field that is null counts as left out."""
-        given = {name: value for name, value in body.items() if value is not None}
-        for name, value in given.items():
-            if name not in cls.model_fields and value not in (neutral := NEUTRAL_VALUES.get(name, [])):
-                allowed = f", other than as {' or '.join(map(json.dumps, neutral))}" if neutral else ""
-                raise ApiError(400, f"{name} is not supported{allowed}", name)
-        _check_sizes(given)
+        check_sizes(body)
         try:
-            return checked(cls, {name: value for name, value in given.items() if name in cls.model_fields})
+            return checked(cls, body)
         except FieldError as error:
             raise ApiError(400, str(error), error.field) from None
 
 
-class StreamOptions(_Strict):
-    include_usage: bool | None = None
-    continuous_usage_stats: bool | None = None
+class TemplateFields(RequestFields):
+    chat_template_kwargs: Json = Field(default_factory=dict)
+
+    def template_arguments(self, **others: Any) -> Json:
+        """With those that the protocol's own fields set."""
+        arguments = {name: value for name, value in self.chat_template_kwargs.items() if value is not None}
+        for name, value in others.items():
+            if value is not None and arguments.setdefault(name, value) != value:
+                raise ApiError(400, f"chat_template_kwargs.{name} and the request's other fields disagree", name)
+        return arguments
 
 
 # The routes spell the other options each in its own way.
@@ -73,24 +63,55 @@ _SAMPLING: dict[str, Any] = {
     if name not in ("max_tokens", "logprobs", "prompt_logprobs")
 }
 _Sampling: Any = create_model("_Sampling", __base__=RequestFields, **_SAMPLING)
-_USER = Must("a string of at most 1024 characters", lambda user: isinstance(user, str) and len(user) <= 1024)
+User = Annotated[
+    str, Must("a string of at most 1024 characters", lambda user: isinstance(user, str) and len(user) <= 1024)
+]
 
 
-class GenerationFields(_Sampling):
+class SamplingFields(_Sampling):
     stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
-    user: Annotated[str, _USER] | None = None
 
-    def model_post_init(self, _: Any) -> None:
-        if not self.stream and any(vars(self.stream_options).values()):
-            raise ApiError(400, "stream_options needs stream to be true", "stream_options")
-
-    def sampling_params(self, **others: int | None) -> SamplingParams:
+    def sampling_params(self, **others: Any) -> SamplingParams:
         values: Json = {name: getattr(self, name) for name in _SAMPLING} | others
         params = SamplingParams(**values)
         if any(len(text) > MAX_STOP_CHARACTERS for text in params.stop or ()):
             raise ApiError(400, f"a stop string is over the limit of {MAX_STOP_CHARACTERS} characters", "stop")
         return params
+
+
+class OneReplyFields(SamplingFields, TemplateFields):
+    n: Annotated[int, Must("1 on this route", lambda n: n == 1)] = 1
+
+
+class StreamOptions(Fields):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationFields(SamplingFields):
+    """Of OpenAI's chat and text completions."""
+
+    stream_options: StreamOptions = StreamOptions()
+    user: User | None = None
+    prompt_logprobs: LogprobCount | None = None
+    return_token_ids: bool = False
+
+    def model_post_init(self, _: Any) -> None:
+        if not self.stream and any(vars(self.stream_options).values()):
+            raise ApiError(400, "stream_options needs stream to be true", "stream_options")
+        if self.stream and self.prompt_logprobs is not None:
+            raise ApiError(400, "prompt_logprobs needs stream to be false", "prompt_logprobs")
+
+    @property
+    def repeats_prompt(self) -> bool:
+        return self.return_token_ids or self.prompt_logprobs is not None
+
+    def check_repeats(self, prompt_tokens: int) -> None:
+        if self.repeats_prompt:
+            name = "return_token_ids" if self.prompt_logprobs is None else "prompt_logprobs"
+            entries = prompt_tokens * self.n * (1 + (self.prompt_logprobs or 0))
+            what = "entries (the prompts' tokens, times n, times 1 + prompt_logprobs)"
+            check_count(name, entries, what, limits.MAX_ECHOED)
 
 
 class TextFields(RequestFields):
@@ -101,11 +122,21 @@ class TokenFields(RequestFields):
     tokens: list[Any]
 
 
-def _check_sizes(given: Json) -> None:
+def numbered(items: list[Any], where: str) -> Iterator[tuple[str, Any]]:
+    """Each item, with the name that errors call it by."""
+    return ((f"{where}[{number}]", item) for number, item in enumerate(items))
+
+
+def malformed(where: str, wanted: str, given: object = None) -> ApiError:
+    found = f"; this one has the type {given['type']!r}" if isinstance(given, dict) and "type" in given else ""
+    return ApiError(400, f"{where} must be {wanted}{found}", where)
+
+
+def check_sizes(given: Json) -> None:
     """Comes before any check of types, which would copy or walk what may be too large."""
     for name, limit in (("messages", limits.MAX_MESSAGES), ("tools", limits.MAX_TOOLS), ("tokens", limits.MAX_TOKENS)):
         check_count(name, len(_items(given, name)), name, limit)
-    for name in ("chat_template_kwargs", "reasoning_effort", "stream_options"):
+    for name in ("chat_template_kwargs", "reasoning_effort", "stream_options", "reasoning", "thinking"):
         if name in given:
             characters = len(json.dumps(given[name], ensure_ascii=False))
             check_count(name, characters, "characters of JSON", limits.MAX_OPTION_CHARACTERS)

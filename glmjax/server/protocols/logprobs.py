@@ -1,11 +1,11 @@
-"""Log-probabilities in the shapes of the two generation routes."""
+"""Log-probabilities in the shapes of OpenAI's chat and text completions."""
 
 import codecs
 import math
 from collections.abc import Iterable
 
 from glmjax.chat import Tokenizer
-from glmjax.engine.completion import Delta, TopLogprobs
+from glmjax.engine.completion import Completion, Delta, TopLogprobs
 from glmjax.server.errors import not_finite
 from glmjax.server.http.wire import Json
 
@@ -25,6 +25,24 @@ def chat_logprobs(delta: Delta, tokenizer: Tokenizer) -> Json:
             for token_id, logprob, top in rows
         ]
     }
+
+
+def prompt_logprobs(completion: Completion, tokenizer: Tokenizer | None) -> list[Json | None]:
+    """In vLLM's shape: for each token but the first, a table by id. One that is not among the likeliest has no rank."""
+
+    def entry(token_id: int, logprob: float, rank: int | None) -> Json:
+        name = _name(token_id, tokenizer.token_bytes(token_id) if tokenizer else b"")
+        return {str(token_id): {"logprob": _number(logprob), "rank": rank, "decoded_token": name}}
+
+    def table(token_id: int, logprob: float, top: TopLogprobs) -> Json:
+        entries = entry(token_id, logprob, None)
+        for rank, rival in enumerate(top, 1):
+            entries |= entry(*rival, rank)
+        return entries
+
+    scores = completion.prompt_logprobs or (), completion.prompt_top_logprobs or ()
+    rows = zip(completion.prompt_token_ids, *scores, strict=True)
+    return [None if logprob is None else table(token_id, logprob, top or []) for token_id, logprob, top in rows]
 
 
 class TextLogprobs:

@@ -30,7 +30,7 @@ class GenerationTask:
     new_writer: Callable[[str], ReplyWriter]  # is given the model's name
     stream: bool
     user: str | None = None
-    repeats_prompt: bool = False  # a choice's first delta then takes as long to write as its prompt is
+    repeats_prompt: bool = False  # a choice's first delta and the end may then take as long to write as the prompt is
 
 
 @dataclass
