@@ -46,7 +46,7 @@ def evaluate(
         int | None, Option(min=2, help="Tokens in each lookup question, or in each window of a perplexity text.")
     ] = None,
     concurrency: Annotated[int, Option(min=1, help="Requests in flight, with --base-url.")] = 32,
-    reasoning_effort: Annotated[str | None, Option(help="For the chat template: low, high or max.")] = None,
+    reasoning_effort: Annotated[str | None, Option(help="For the chat template: low, high or max; or none.")] = None,
 ) -> None:
     """Score a model on a task, or compare two runs."""
     if task == "compare":

@@ -42,7 +42,7 @@ def generate(
     prompt_logprobs: Annotated[bool, Option("--prompt-logprobs", help="Add each prompt token's.")] = False,
     stop: Annotated[list[str] | None, Option(help="End the text before this string. May be repeated.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Do not end at the model's stop tokens.")] = False,
-    reasoning_effort: Annotated[str | None, Option(help="For the chat template: low, high or max.")] = None,
+    reasoning_effort: Annotated[str | None, Option(help="For the chat template: low, high or max; or none.")] = None,
 ) -> None:
     """Reply to one message, or to each prompt of a file."""
     if (text is None) == (input_path is None):

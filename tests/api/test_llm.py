@@ -40,7 +40,7 @@ def test_results_keep_the_prompts_order_and_each_its_own_options(llm):
 
 
 def test_a_bad_prompt_is_named_before_any_runs(llm):
-    with pytest.raises(InputError, match="prompt 1: the maximum context length is 128"):
+    with pytest.raises(InputError, match="prompt 1: this model's maximum context length is 128"):
         llm.generate([[1], [1] * 200])
     with pytest.raises(InputError, match="2 prompts but 1 SamplingParams"):
         llm.generate(["a", "b"], [SamplingParams()])

@@ -132,9 +132,9 @@ def test_thinking_is_turned_off_though_the_template_lacks_the_switch():
         tokens_of([ASKING], enable_thinking="false")
 
 
-@pytest.mark.parametrize("effort", ["medium", "High", 5])
+@pytest.mark.parametrize("effort", ["heroic", "High", 5])
 def test_an_unknown_effort_is_refused_among_the_template_arguments_too(effort):
-    with pytest.raises(InputError, match="knows low, high, max"):
+    with pytest.raises(InputError, match="the levels are none, minimal, low"):
         tokens_of([ASKING], reasoning_effort=effort)
 
 

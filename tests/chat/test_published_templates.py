@@ -10,9 +10,7 @@ import pytest
 
 from glmjax.chat import Prompter
 from glmjax.chat.parser import ReplyParser
-from glmjax.server.errors import ApiError
-from glmjax.server.protocols.chat import ConversationFields
-from glmjax.server.protocols.conversation import render
+from glmjax.errors import InputError
 
 TRL = importlib.util.find_spec("trl")  # not imported: that needs torch
 if TRL is None:
@@ -141,14 +139,29 @@ def test_both_spellings_of_earlier_reasoning_reach_the_prompt(prompter):
     assert "<think>I should look.</think>" in new
 
 
-@pytest.mark.parametrize("as_argument", [False, True])
-@pytest.mark.parametrize("effort", ["low", "medium", "high"])
-def test_an_effort_reaches_the_prompt_or_is_refused(template, prompter, effort, as_argument):
+@pytest.mark.parametrize("effort", ["minimal", "low", "medium", "high", "xhigh"])
+def test_an_effort_becomes_the_nearest_that_the_template_knows(template, prompter, effort):
     known = EFFORTS.get(template.stem, ["low", "high"])
-    given = {"reasoning_effort": effort}
-    fields = ConversationFields(messages=[QUESTION], **{"chat_template_kwargs": given} if as_argument else given)
-    if effort in known:
-        assert f"Reasoning Effort: {effort.capitalize()}" in render(fields.conversation(), prompter)
+    nearest = {"minimal": known[:1], "low": known[:1], "medium": known[-1:], "high": known[-1:], "xhigh": []}[effort]
+    prompt = prompter.render_question("Hi", effort)
+    if nearest:
+        assert f"Reasoning Effort: {nearest[0].capitalize()}" in prompt
     else:
-        with pytest.raises(ApiError, match=f"knows {', '.join([*known, 'max'])}$"):
-            render(fields.conversation(), prompter)
+        assert prompt == prompter.render_question("Hi")
+
+
+@pytest.mark.parametrize("role", ["user", "tool"])
+def test_an_image_is_mentioned_in_words_or_refused(template, prompter, role):
+    messages = [QUESTION, CALLING, {"role": role, "content": ["See", {"type": "image_url", "image_url": {"url": "x"}}]}]
+    if template.stem.startswith(("glm5_2", "glm5_3")) and "flash" not in template.stem:
+        assert "See<reminder>You are unable to process this image" in prompter.render(messages)
+    else:
+        with pytest.raises(InputError, match=r"messages\[2\] has a part of type 'image_url'"):
+            prompter.render(messages)
+
+
+def test_a_final_message_is_continued_as_by_transformers(template, prompter, oracle):
+    messages = [QUESTION, {"role": "assistant", "content": "It will", "reasoning_content": "Clouds."}]
+    source, options = template.read_text(), {"continue_final_message": True}
+    expected = oracle.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
+    assert prompter.render(messages, None, options) == expected

@@ -72,7 +72,7 @@ def test_bad_records_fail_alone(engine, command, tmp_path):
         *((0, "stop"), (1, "error"), ("long", "error"), (3, "stop"), (4, "error"))
     ]
     assert found[3] == {"id": 3, "text": engine.reply, "token_ids": found[0]["token_ids"], "finish_reason": "stop"}
-    for place, cause in ((1, "line 2: this is not valid JSON"), (2, "line 3: the maximum context length")):
+    for place, cause in ((1, "line 2: this is not valid JSON"), (2, "line 3: this model's maximum context length")):
         assert cause in found[place]["error"] and cause in notices
     assert (code, "3 of 5 records failed" in notices, "not finite" in found[4]["error"]) == (1, True, True)
     assert sorted(path.name for path in tmp_path.iterdir()) == [".out.jsonl.receipt", "in.jsonl", "out.jsonl"]

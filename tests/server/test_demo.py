@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+import anthropic
 import openai
 import pytest
 
@@ -70,6 +71,38 @@ def test_openai_tool_round_trip(sdk, stream):
     assert (calling.finish_reason, call.function.name, arguments) == ("tool_calls", "add", {"a": 348, "b": 275})
     answer = turn(calling.message, {"role": "tool", "tool_call_id": call.id, "content": str(sum(arguments.values()))})
     assert (answer.message.content, answer.finish_reason) == ("The sum is 623.", "stop")
+
+
+def test_anthropic_tool_round_trip(demo):
+    tools, messages = [{"name": "add", "input_schema": ADD["function"]["parameters"]}], asking()["messages"]
+    request = {"model": "demo", "max_tokens": 200, "tools": tools, "extra_body": {"temperature": 0}}
+    direct = anthropic.DefaultHttpxClient(trust_env=False)
+    with anthropic.Anthropic(base_url=str(demo.base_url), api_key="key", http_client=direct) as client:
+        with client.messages.stream(**request, messages=messages) as stream:
+            calling = stream.get_final_message()
+        call = calling.content[-1]
+        assert (calling.stop_reason, call.name, call.input) == ("tool_use", "add", {"a": 348, "b": 275})
+        result = {"type": "tool_result", "tool_use_id": call.id, "content": "623"}
+        messages += [{"role": "assistant", "content": calling.content}, {"role": "user", "content": [result]}]
+        assert client.messages.create(**request, messages=messages).content[-1].text == "The sum is 623."
+
+
+def test_responses_tool_round_trip(sdk):
+    request = {"model": "demo", "temperature": 0, "tools": [{"type": "function", **ADD["function"]}]}
+    with sdk.responses.stream(**request, input=SUM["messages"]) as stream:
+        output = stream.get_final_response().output
+    assert (output[-1].name, json.loads(output[-1].arguments)) == ("add", {"a": 348, "b": 275})
+    result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": "623"}
+    assert sdk.responses.create(**request, input=[*SUM["messages"], *output, result]).output_text == "The sum is 623."
+
+
+def test_a_salt_separates_the_prefix_cache(demo):
+    def usage(salt):
+        return demo.ask("/v1/messages", asking("salted " * 60, max_tokens=1, cache_salt=salt))["usage"]
+
+    usages = [usage(salt) for salt in (None, "a", "b", "a", None)]
+    assert [each["cache_read_input_tokens"] > 0 for each in usages] == [False, False, False, True, True]
+    assert len({each["input_tokens"] + each["cache_read_input_tokens"] for each in usages}) == 1
 
 
 def test_scoring_a_text_agrees_with_generating_it(demo):

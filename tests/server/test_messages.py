@@ -27,7 +27,10 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 
 
 def connect(client, **keys):
-    return anthropic.Anthropic(base_url=str(client.base_url), max_retries=0, **(keys or {"api_key": "unused"}))
+    direct = anthropic.DefaultHttpxClient(trust_env=False)
+    return anthropic.Anthropic(
+        base_url=str(client.base_url), max_retries=0, http_client=direct, **(keys or {"api_key": "unused"})
+    )
 
 
 @pytest.fixture
@@ -124,6 +127,11 @@ def test_an_unfinished_call_is_not_offered_as_one(sdk, engine):
     assert ([block.input for block in reply.content], reply.stop_reason) == ([ARGUMENTS], "max_tokens")
 
 
+def test_a_number_beyond_floats_stays_text(sdk, engine):
+    engine.reply = "</think>" + CALL.replace(">1<", ">1e999<")
+    assert sdk.messages.create(**ASKING).content[0].input["a"] == "1e999"
+
+
 def test_what_claude_code_sends(sdk, engine):
     cached = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
     thoughts = [
@@ -152,7 +160,8 @@ def test_what_claude_code_sends(sdk, engine):
     )
     assert reply.stop_reason == "end_turn"
     assert last_prompt(engine) == (
-        "[gMASK]<sop><|system|>Reasoning Effort: High<|system|>Tools: add(a, b)<|system|>Code.<|user|>See\n\n (not shown) "
+        "[gMASK]<sop><|system|>Reasoning Effort: High<|system|>Tools: add(a, b)<|system|>Code."
+        "<|user|>See\n\n (not shown) "
         f"<|assistant|><think>Old.</think>No.<|system|>Later.<|user|>{QUESTION}<|assistant|><think>"
     )
 

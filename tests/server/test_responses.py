@@ -32,7 +32,8 @@ GROUPED = CALL.replace("add", "maths.add")
 
 @pytest.fixture
 def sdk(client):
-    with openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="unused", max_retries=0) as sdk:
+    direct = openai.DefaultHttpxClient(trust_env=False)
+    with openai.OpenAI(base_url=f"{client.base_url}/v1", api_key="unused", max_retries=0, http_client=direct) as sdk:
         yield sdk
 
 
@@ -139,7 +140,8 @@ def test_what_codex_sends(sdk, engine):
     )
     assert last_prompt(engine) == (
         "[gMASK]<sop><|system|>Reasoning Effort: Low<|system|>Tools: patch(input) maths.add(a, b)<|system|>Code."
-        f"<|system|>Ask first.<|user|> (not shown) <|assistant|><think>Old.</think>No.<|user|>{QUESTION}<|assistant|><think>"
+        "<|system|>Ask first.<|user|> (not shown) <|assistant|><think>Old.</think>No."
+        f"<|user|>{QUESTION}<|assistant|><think>"
     )
 
 

@@ -27,7 +27,7 @@ class Ranks:
         """As a share of all."""
         return sum(1 - each.pool.free / each.pool.size for each in self._schedulers) / len(self._schedulers)
 
-    def digests(self, prompt: list[int], salt: str | None) -> list[bytes]:
+    def digests(self, prompt: list[int], salt: str | None = None) -> list[bytes]:
         """Of its pages, which are the same on every rank. Any thread may call it."""
         return self._schedulers[0].digests(Sequence(prompt, len(prompt), salt=salt))
 

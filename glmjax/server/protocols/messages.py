@@ -1,6 +1,7 @@
 """Anthropic's `/v1/messages`, and its `count_tokens`."""
 
 import json
+import math
 import secrets
 from collections.abc import Iterator
 from dataclasses import replace
@@ -188,6 +189,11 @@ def _response_format(given: Json | None) -> JsonFormat | None:
     raise malformed("output_config.format", "of the type json_schema, with a schema")
 
 
+def _finite(digits: str) -> float | str:
+    """A model may write a number that no float holds, and JSON has no infinity."""
+    return number if math.isfinite(number := float(digits)) else digits
+
+
 class _MessageWriter(BlockWriter):
     def __init__(self, turn: Turn, model: str, fills_context: bool, hides_thinking: bool) -> None:
         super().__init__(turn)
@@ -231,7 +237,7 @@ class _MessageWriter(BlockWriter):
             case "text":
                 self._content.append(self._opening | {"text": block.text})
             case "call" if block.is_whole:  # as an object, an unfinished one would pass for whole
-                self._content.append(self._opening | {"input": json.loads(block.text)})
+                self._content.append(self._opening | {"input": json.loads(block.text, parse_float=_finite)})
         yield {"type": "content_block_stop", "index": self._index}
 
     def ended(self, error: ApiError | None) -> Iterator[Json]:
