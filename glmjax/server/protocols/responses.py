@@ -267,7 +267,7 @@ class _ResponseWriter(BlockWriter):
 
     def ended(self, error: ApiError | None) -> Iterator[Json]:
         failure = {"status": "failed", "error": {"code": "server_error", "message": error.message}} if error else {}
-        response = self.result() | failure
+        response: Json = self.result() | failure
         yield self._event(response["status"], response=response)
 
     def result(self) -> Json:
