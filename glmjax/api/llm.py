@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from numbers import Integral
 from typing import Any
 
-from glmjax.chat.control import ChatPrompt
-from glmjax.chat.reasoning import reply_params
+from glmjax.chat.constraints import read_tool_choice, with_tools
+from glmjax.chat.reasoning import params_for_prompt, reply_params
 from glmjax.engine.batching import run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.options import EngineOptions
@@ -75,16 +75,10 @@ class LLM:
             raise InputError(f"prompts must be text, token ids or a list of either, not {type(prompts).__name__}")
         is_one = isinstance(prompts, str) or isinstance(next(iter(prompts), None), Integral)
         prompt_list: Sequence[Any] = [prompts] if is_one else prompts
-        params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * len(prompt_list)
-        if len(params) != len(prompt_list):
-            raise InputError(f"there are {len(prompt_list)} prompts but {len(params)} SamplingParams")
-        requests = []
+        params, requests = _one_each(sampling_params, len(prompt_list)), []
         for number, (prompt, options) in enumerate(zip(prompt_list, params, strict=True)):
-            if not isinstance(options, SamplingParams | None):
-                raise InputError(f"sampling_params must be glmjax.SamplingParams, not {type(options).__name__}")
             with located(f"prompt {number}"):
-                options = options or SamplingParams()
-                options = reply_params(options, prompt) if isinstance(prompt, ChatPrompt) else options
+                options = params_for_prompt(options, prompt)
                 requests.append((self._prompter.encode(prompt, self._engine.sizes.max_model_len), options))
                 self._engine.check(*requests[-1])
 
@@ -102,16 +96,32 @@ class LLM:
         sampling_params: Params = None,
         *,
         tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Replies through the checkpoint's chat template. The text is the model's own, think and tool tags included."""
+        """Replies through the checkpoint's chat template. The text is the model's own, think and tool tags included.
+
+        `tools` and `tool_choice` are as in OpenAI's chat route: a forced call, or a strict tool's, follows its schema.
+        """
         if not isinstance(conversations, list | tuple):
             raise InputError("conversations must be a list of messages, or a list of such lists")
         conversation_list: Sequence[Any] = (
             [conversations] if conversations and isinstance(conversations[0], Mapping) else conversations
         )
-        prompts = []
+        choice, params = read_tool_choice(tool_choice), _one_each(sampling_params, len(conversation_list))
+        prompts, offered = [], None if choice == "none" else tools
         for number, messages in enumerate(conversation_list):
             with located(f"conversation {number}"):
-                prompts.append(self._prompter.render(messages, tools, chat_template_kwargs))
-        return self.generate(prompts, sampling_params)
+                prompts.append(self._prompter.render(messages, offered, chat_template_kwargs))
+                params[number] = with_tools(reply_params(params[number], prompts[-1]), offered, choice)
+        return self.generate(prompts, params)
+
+
+def _one_each(sampling_params: Params, prompts: int) -> list[SamplingParams]:
+    params = sampling_params if isinstance(sampling_params, Sequence) else [sampling_params] * prompts
+    if len(params) != prompts:
+        raise InputError(f"there are {prompts} prompts but {len(params)} SamplingParams")
+    for options in params:
+        if not isinstance(options, SamplingParams | None):
+            raise InputError(f"sampling_params must be glmjax.SamplingParams, not {type(options).__name__}")
+    return [options or SamplingParams() for options in params]

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from glmjax.chat.control import ChatPrompt
 from glmjax.chat.tags import END_THINK, THINK
 from glmjax.sampling.params import ReplyParams, SamplingParams
 
@@ -14,6 +15,12 @@ def reply_params(params: SamplingParams, prompt: str) -> ReplyParams:
     """For the reply to a prompt that the chat template has written."""
     options = {field.name: getattr(params, field.name) for field in dataclasses.fields(SamplingParams)}
     return ReplyParams(**options, begins_in_reasoning=opens_reasoning(prompt))
+
+
+def params_for_prompt(params: SamplingParams, prompt: object) -> SamplingParams:
+    """A reply's, if the chat template wrote the prompt."""
+    is_new_reply = isinstance(prompt, ChatPrompt) and not isinstance(params, ReplyParams)
+    return reply_params(params, str(prompt)) if is_new_reply else params
 
 
 def split_reasoning(text: str, *, begins_in_reasoning: bool) -> tuple[str, str]:

@@ -92,6 +92,20 @@ class Tokenizer:
             return self.spell([token_id]).encode()
         return (self._backend.id_to_token(token_id) or "").translate(_BYTE_OF_STAND_IN).encode("latin-1")
 
+    def control_id(self, spelling: str) -> int | None:
+        return self._control_ids.get(spelling)
+
+    def ids_holding(self, character: str) -> list[int]:
+        """Of the ordinary tokens with this visible ASCII character."""
+        vocabulary = self._backend.get_vocab(with_added_tokens=False)
+        return [
+            token_id for token, token_id in vocabulary.items() if character in token and token_id not in self._added
+        ]
+
+    def definition(self) -> str:
+        """As `tokenizer.json` holds it."""
+        return self._backend.to_str()
+
     def is_shown(self, token_id: int) -> bool:
         return 0 <= token_id < self.size and int(token_id) not in self._hidden
 

@@ -8,9 +8,10 @@ from typer import Argument, Exit, Option
 
 from glmjax.cli.options import ENGINE_FLAGS, HOST_FLAGS, MODEL_FLAGS, SAMPLING_FLAGS, engine_options, with_flags
 from glmjax.engine.options import EngineOptions
-from glmjax.errors import NOT_FINITE, InputError
+from glmjax.errors import InputError
 from glmjax.io import terminal
 from glmjax.io.records import Record, read_records
+from glmjax.io.textfiles import parse_json_object
 from glmjax.parallel.hosts import Hosts
 from glmjax.sampling.params import SamplingParams
 
@@ -42,6 +43,10 @@ def generate(
     prompt_logprobs: Annotated[bool, Option("--prompt-logprobs", help="Add each prompt token's.")] = False,
     stop: Annotated[list[str] | None, Option(help="End the text before this string. May be repeated.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Do not end at the model's stop tokens.")] = False,
+    structured_outputs: Annotated[
+        str | None, Option(help='What each answer must match, such as {"choice":["yes","no"]} or {"json":SCHEMA}.')
+    ] = None,
+    logit_bias: Annotated[str | None, Option(help='Added to the logits of token ids, such as {"42":-100}.')] = None,
     reasoning_effort: Annotated[str | None, Option(help="For the chat template: low, high or max; or none.")] = None,
 ) -> None:
     """Reply to one message, or to each prompt of a file."""
@@ -55,6 +60,8 @@ def generate(
         **sampling,
         stop=stop,
         ignore_eos=ignore_eos,
+        structured_outputs=_json_flag("--structured-outputs", structured_outputs),
+        logit_bias=_json_flag("--logit-bias", logit_bias),
         logprobs=0 if logprobs else None,
         prompt_logprobs=0 if prompt_logprobs else None,
     )
@@ -77,6 +84,10 @@ def generate(
             raise Exit(1)
 
 
+def _json_flag(name: str, text: str | None) -> Any:
+    return None if text is None else parse_json_object(name, text)
+
+
 def _stream(setup: "Setup", text: str, params: SamplingParams, reasoning_effort: str | None) -> None:
     from glmjax.engine.batching import checked_request
 
@@ -91,5 +102,5 @@ def _stream(setup: "Setup", text: str, params: SamplingParams, reasoning_effort:
     if completion.finish_reason == "length":
         _log.warning("the reply was cut off after %d tokens", len(completion.token_ids))
     elif completion.finish_reason == "error":
-        _log.error(NOT_FINITE)
+        _log.error(completion.error)
         raise Exit(1)

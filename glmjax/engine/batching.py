@@ -4,8 +4,7 @@ from array import array
 from collections.abc import Generator, Iterable, Sequence
 from typing import NamedTuple
 
-from glmjax.chat.control import ChatPrompt
-from glmjax.chat.reasoning import reply_params
+from glmjax.chat.reasoning import params_for_prompt
 from glmjax.engine.completion import Completion
 from glmjax.engine.engine import Engine
 from glmjax.engine.setup import Setup
@@ -19,7 +18,7 @@ class Request(NamedTuple):
 
 def checked_request(setup: Setup, prompt: str | Sequence[int], params: SamplingParams) -> Request:
     """From raw text, a rendered conversation or token ids. Raises InputError for one that cannot run."""
-    params = reply_params(params, prompt) if isinstance(prompt, ChatPrompt) else params
+    params = params_for_prompt(params, prompt)
     token_ids = setup.prompter.encode(prompt)
     setup.check(token_ids, params)
     return Request(array("i", token_ids), params)  # a list takes nine times the memory

@@ -7,6 +7,7 @@ from typing import Literal
 
 from glmjax.chat import TextStream, Tokenizer
 from glmjax.chat.reasoning import Reasoning
+from glmjax.errors import NOT_FINITE
 from glmjax.sampling.params import ReplyParams, SamplingParams
 
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -25,7 +26,8 @@ class Completion:
     top_logprobs: list[TopLogprobs] | None = None  # set if `logprobs` was
     prompt_logprobs: list[float | None] | None = None  # set if `prompt_logprobs` was; None for the first token
     prompt_top_logprobs: list[TopLogprobs | None] | None = None
-    finish_reason: FinishReason | None = None  # "error": the model's output was not finite
+    finish_reason: FinishReason | None = None
+    error: str | None = None  # why, if that is "error": the model's output was not finite, or its grammar failed
     stop_string: str | None = None  # the one that ended it, if any did
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
 
@@ -54,7 +56,7 @@ class CompletionWriter:
         tokenizer: Tokenizer | None,
     ) -> None:
         self.completion = completion
-        self._max_tokens = max_tokens
+        self._max_tokens, self._min_tokens = max_tokens, params.min_tokens or 0
         self._stop_token_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)}
         self._stop_strings = params.stop or ()
         self._stream = TextStream(tokenizer) if tokenizer else None
@@ -69,7 +71,7 @@ class CompletionWriter:
             completion.finish_reason = "length"
         for index, (token_id, logprob) in enumerate(zip(token_ids, logprobs, strict=True)):
             if not math.isfinite(logprob) and not completion.finish_reason:
-                completion.finish_reason = "error"
+                completion.finish_reason, completion.error = "error", NOT_FINITE
             if completion.finish_reason:
                 break
             completion.token_ids.append(token_id)
@@ -94,6 +96,8 @@ class CompletionWriter:
 
     def _release(self, new_text: str) -> str:
         """The text that is now sure to stay."""
+        if len(self.completion.token_ids) <= self._min_tokens:
+            return new_text
         text = self._held + new_text
         # Of several matches the one that ends first wins, so the result does not depend on how text falls into tokens.
         if matches := [(at + len(stop), at) for stop in self._stop_strings if (at := text.find(stop)) >= 0]:

@@ -19,6 +19,7 @@ from glmjax.engine.scheduling.pages import PagePool, Snapshots
 from glmjax.engine.scheduling.ranks import Ranks
 from glmjax.engine.scheduling.scheduler import Scheduler, Sequence, Work
 from glmjax.engine.sizing import Sizes
+from glmjax.engine.steering.guide import Guide, Rules, is_steered
 from glmjax.errors import ContextOverflow, InputError
 from glmjax.model.decoder import Decoder
 from glmjax.parallel import hosts
@@ -49,6 +50,7 @@ class Prepared:
     sampler: Sampler
     writer: CompletionWriter
     distinct_prompt_ids: list[int]  # all that the penalties need of the prompt
+    guide: Guide | None
 
 
 class _StepInFlight(NamedTuple):
@@ -86,15 +88,19 @@ class Engine:
 
     def check(self, prompt: abc.Sequence[int], params: SamplingParams) -> None:
         """Raises InputError for a request that cannot run."""
-        check_request(prompt, params, self.model.config.vocab_size, self.sizes.max_model_len, self.tokenizer)
+        self._checked(prompt, params)
+
+    def _checked(self, prompt: abc.Sequence[int], params: SamplingParams) -> Rules | None:
+        vocab_size, eos_token_ids = self.model.config.vocab_size, self.model.runtime.defaults.stop_token_ids
+        return check_request(prompt, params, vocab_size, self.sizes.max_model_len, self.tokenizer, eos_token_ids)
 
     def submit(self, prompt: abc.Sequence[int], params: SamplingParams) -> list[Completion]:
         """Queues the request's `n` completions. They fill as `step` is called."""
         return self.enqueue(self.prepare(prompt, params))
 
     def prepare(self, prompt: abc.Sequence[int], params: SamplingParams) -> list[Prepared]:
-        """The part of `submit` whose time grows with the prompt: checking and hashing it."""
-        self.check(prompt, params)
+        """The part of `submit` that takes time: checking and hashing the prompt, and compiling a grammar."""
+        rules = self._checked(prompt, params)
         prompt, defaults = [int(token_id) for token_id in prompt], self.model.runtime.defaults
         max_tokens = self.sizes.max_model_len - len(prompt) if params.max_tokens is None else params.max_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % 2**64
@@ -113,7 +119,8 @@ class Engine:
             )
             sampler = Sampler(np.random.SeedSequence([seed, index]).generate_state(2), **options)
             writer = CompletionWriter(completion, params, max_tokens, defaults.stop_token_ids, self.tokenizer)
-            choices.append(Prepared(sequence, params, sampler, writer, distinct_ids))
+            guide = rules and Guide(rules, rules.begins_in_reasoning(prompt, params))
+            choices.append(Prepared(sequence, params, sampler, writer, distinct_ids, guide))
         return choices
 
     def enqueue(self, choices: abc.Sequence[Prepared], request: int = 0) -> list[Completion]:
@@ -132,26 +139,42 @@ class Engine:
             self._retire(completion)
 
     def step(self) -> list[Delta]:
-        previous, work = self._in_flight, self.scheduler.schedule()
+        previous, work, deltas = self._in_flight, self.scheduler.schedule(), []
         try:
-            self._in_flight = self._queue(work) if work else None
+            if not work:
+                self._in_flight = None
+            else:
+                guides = self._guides(work)
+                queued = self._queue(work, deferred=bool(guides))
+                scores = self._queue_scores(work, queued)
+                if guides and previous:  # the masks follow from its tokens, and the layers run meanwhile
+                    self._in_flight = None
+                    deltas, previous = self._collect(previous), None
+                running = {place: guide for place, guide in guides.items() if work[place].current}
+                sampled = self.runner.finish(queued, running if guides else None)
+                self._in_flight = _StepInFlight(work, queued.offsets, sampled, *scores)
         except BaseException:  # such as Ctrl-C while it compiles
             # The step's pages are published, but were never written.
             for each in work:
-                completion = self._requests[each.sequence].writer.completion
-                completion.finish_reason = "error"
-                self._retire(completion)
+                if request := self._requests.get(each.sequence):
+                    request.writer.completion.finish_reason = "error"
+                    self._retire(request.writer.completion)
             raise
-        return self._collect(previous) if previous else []
+        return self._collect(previous) if previous else deltas
 
-    def _queue(self, step: list[Work]) -> _StepInFlight:
+    def _guides(self, step: list[Work]) -> dict[int, Guide]:
+        """Those that may steer this step, by their work's place. They have not seen the step in flight."""
+        ahead = 2 * (1 + self.sizes.drafts)
+        guides = ((place, self._requests[work.sequence].guide) for place, work in enumerate(step) if work.samples)
+        return {place: guide for place, guide in guides if guide and guide.may_steer(ahead)}
+
+    def _queue(self, step: list[Work], *, deferred: bool) -> Queued:
         for work in step:
             if work.first:
                 sequence, request = work.sequence, self._requests[work.sequence]
                 output = request.writer.completion
                 self.runner.reset_state(sequence, request.distinct_prompt_ids, output.token_ids, request.sampler)
-        queued = self.runner.run(step)
-        return _StepInFlight(step, queued.offsets, queued.sampled, *self._queue_scores(step, queued))
+        return self.runner.run(step, deferred=deferred)
 
     def _queue_scores(self, step: list[Work], queued: Queued) -> tuple[list[Scores], list[range]]:
         """Each work's scored rows are those that predict a prompt token, then those that are sampled."""
@@ -179,7 +202,7 @@ class Engine:
 
     def _collect(self, step: _StepInFlight) -> list[Delta]:
         packed = np.asarray(step.sampled)  # waits for the device
-        token_ids, logprobs, counts = (array.tolist() for array in Sampled.unpack(packed))
+        token_ids, logprobs, pending, counts = (array.tolist() for array in Sampled.unpack(packed))
         scores = _score_rows(step.scores)
         deltas = []
         for work, (index, _), scored in zip(step.work, step.offsets, step.scored, strict=True):
@@ -192,7 +215,9 @@ class Engine:
             if work.samples:
                 tops = [top[: request.params.logprobs] for _, top in own_scores[in_prompt:]]
                 sampled = token_ids[index][: counts[index]], logprobs[index][: counts[index]]
-                deltas.append(self._record_tokens(request, work, *sampled, tops))
+                deltas.append(delta := self._record_tokens(request, work, *sampled, tops))
+                if request.guide and not delta.finish_reason:
+                    request.guide.advance(delta.token_ids, pending[index][1:])
         return deltas
 
     def _record_tokens(
@@ -203,6 +228,8 @@ class Engine:
             completion.cached_tokens = sequence.reused_tokens
             totals.prompt_tokens += len(completion.prompt_token_ids)
             totals.cached_prompt_tokens += completion.cached_tokens
+        if request.guide and request.guide.error:
+            completion.finish_reason, completion.error = "error", request.guide.error
         delta = request.writer.extend(token_ids, logprobs, tops)
         totals.generated_tokens += len(delta.token_ids)
         if work.start is None:
@@ -233,8 +260,14 @@ def _scheduler(sizes: Sizes, prefix_caching: bool) -> Scheduler:
 
 
 def check_request(
-    prompt: abc.Sequence[int], params: SamplingParams, vocab_size: int, max_model_len: int, tokenizer: Tokenizer | None
-) -> None:
+    prompt: abc.Sequence[int],
+    params: SamplingParams,
+    vocab_size: int,
+    max_model_len: int,
+    tokenizer: Tokenizer | None,
+    eos_token_ids: abc.Collection[int],
+) -> Rules | None:
+    """Returns the rules of a request that is steered."""
     if len(prompt) == 0:
         raise InputError("the prompt is empty")
     wanted = 1 if params.max_tokens is None else params.max_tokens
@@ -245,6 +278,8 @@ def check_request(
     check_token_ids("stop_token_ids", params.stop_token_ids or (), vocab_size)
     if params.stop and tokenizer is None:
         raise InputError("stop strings need a tokenizer, and the checkpoint has no tokenizer.json")
+    check_token_ids("logit_bias", list(params.logit_bias or ()), tokenizer.size if tokenizer else vocab_size)
+    return Rules(params, tokenizer, vocab_size, eos_token_ids) if is_steered(params) else None
 
 
 def _score_rows(blocks: list[Scores]) -> list[tuple[float, TopLogprobs]]:

@@ -46,9 +46,8 @@ class Setup:
         }
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
-        check_request(
-            prompt, params, self.declared.config.vocab_size, self.sizes.max_model_len, self.prompter.tokenizer
-        )
+        vocab_size, eos_token_ids = self.declared.config.vocab_size, self.declared.runtime.defaults.stop_token_ids
+        check_request(prompt, params, vocab_size, self.sizes.max_model_len, self.prompter.tokenizer, eos_token_ids)
 
     def fit_to(self, requests: Sequence[tuple[Sequence[int], SamplingParams]]) -> None:
         """For a run whose requests are all known and checked: reserves no more than they need.

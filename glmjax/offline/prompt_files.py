@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from glmjax.chat import Prompter
-from glmjax.chat.reasoning import Reasoning
+from glmjax.chat.constraints import read_tool_choice, with_tools
+from glmjax.chat.control import ChatPrompt
+from glmjax.chat.reasoning import Reasoning, reply_params
 from glmjax.engine.batching import Request, checked_request, run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.setup import Setup
@@ -37,12 +39,10 @@ def generate_records(
 ) -> int:
     """Returns how many failed."""
     setup.prompter.check_effort(reasoning_effort)
-    warn_of_unread(records, [*_PROMPT_FIELDS, "tools"])
-    requests = convert_each(
-        records, lambda record: checked_request(setup, _prompt_of(record, setup.prompter, reasoning_effort), params)
-    )
+    warn_of_unread(records, [*_PROMPT_FIELDS, "tools", "tool_choice"])
+    requests = convert_each(records, lambda record: _request_of(record, setup, params, reasoning_effort))
     ids = [record.id_or(index) for index, record in enumerate(records)]
-    digests = [item_digest(None if isinstance(each, InputError) else list(each.token_ids)) for each in requests]
+    digests = [_digest(record, request) for record, request in zip(records, requests, strict=True)]
     settings = setup.reply_settings | asdict(params) | {"reasoning_effort": reasoning_effort}
     spec = RunSpec(task="generate", examples=len(records), settings=json.loads(json.dumps(settings)))
     with open_output(path, ids, if_exists, hosts) as output:
@@ -95,6 +95,26 @@ def _without_cut_reasoning(finished: dict[int, Sample], requests: Sequence[Reque
     return kept
 
 
+def _request_of(record: Record, setup: Setup, params: SamplingParams, reasoning_effort: str | None) -> Request:
+    prompt, choice = _prompt_of(record, setup.prompter, reasoning_effort), read_tool_choice(_tool_choice(record))
+    if isinstance(prompt, ChatPrompt):
+        params = with_tools(reply_params(params, prompt), _list_in(record, "tools"), choice)
+    elif choice not in ("auto", "none"):
+        raise InputError("tool_choice needs messages and tools")
+    return checked_request(setup, prompt, params)
+
+
+def _tool_choice(record: Record) -> object:
+    return record.fields.get("tool_choice") or "auto"
+
+
+def _digest(record: Record, request: Request | InputError) -> str:
+    if isinstance(request, InputError):
+        return item_digest(None)
+    forced = [] if _tool_choice(record) in ("auto", "none") else [_tool_choice(record)]
+    return item_digest(list(request.token_ids), *forced)
+
+
 def _prompt_of(record: Record, prompter: Prompter, reasoning_effort: str | None) -> str | list[int]:
     given = [name for name in _PROMPT_FIELDS if record.fields.get(name) not in (None, "")]
     if len(given) != 1:
@@ -102,7 +122,8 @@ def _prompt_of(record: Record, prompter: Prompter, reasoning_effort: str | None)
     (name,), tools = given, _list_in(record, "tools")
     if name == "messages":
         messages = [with_lower_case_names(each) if isinstance(each, dict) else each for each in _list_in(record, name)]
-        return prompter.render(messages, tools or None, {"reasoning_effort": reasoning_effort})
+        offered = tools if tools and _tool_choice(record) != "none" else None
+        return prompter.render(messages, offered, {"reasoning_effort": reasoning_effort})
     if tools or reasoning_effort is not None:
         raise InputError(
             f"tools and --reasoning-effort act through the chat template, so they need messages, not {name}"
@@ -130,7 +151,7 @@ def _failure(error: str) -> Sample:
 
 def _result(completion: Completion, params: SamplingParams) -> Sample:
     result: Sample = {name: getattr(completion, name) for name in ("text", "token_ids", "finish_reason")}
-    result["error"] = NOT_FINITE if completion.finish_reason == "error" else None
+    result["error"] = completion.error
     if params.logprobs is not None:
         result["logprobs"] = completion.logprobs
     if scores := completion.prompt_logprobs:  # JSON has no NaN

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int32, UInt32
 
 from glmjax.model.decoder import Decoder
 from glmjax.model.parts.per_device import on_each_device
@@ -30,15 +30,34 @@ class Histories(NamedTuple):
         return histories
 
 
+class Steering(NamedTuple):
+    """Like a history, a mask is unpacked only on the device that samples its row."""
+
+    masks: UInt32[Array, "sequences 1+drafts words"]  # a bit for each allowed token, the lowest first
+    biased_ids: Int32[Array, "sequences biased"]
+    biases: Float[Array, "sequences biased"]
+
+    def apply(
+        self, logits: Float[Array, "rows vocab"], sequences: Int32[Array, " rows"], offsets: Int32[Array, " rows"]
+    ) -> Float[Array, "rows vocab"]:
+        rows, vocab = logits.shape
+        bits = self.masks[sequences, offsets][:, :, None] >> jnp.arange(32, dtype=jnp.uint32) & 1
+        biased = logits.at[jnp.arange(rows)[:, None], self.biased_ids[sequences]].add(
+            self.biases[sequences], mode="drop"
+        )
+        return jnp.where(bits.reshape(rows, -1)[:, :vocab], biased, -jnp.inf)
+
+
 def sample(
     model: Decoder,
     hidden: Float[Array, "sequences 1+drafts hidden"],
     sampler: Sampler,
     histories: Histories,
     first_positions: Int32[Array, " sequences"],
+    steering: Steering | None = None,
 ) -> tuple[Int32[Array, "sequences 1+drafts"], Float[Array, "sequences 1+drafts"]]:
     """Tokens and log-probabilities: each row's as plain decoding would give it if the drafts before it were right."""
-    packed, _ = on_each_device(model, _sample, None, hidden, sampler, histories, first_positions)
+    packed, _ = on_each_device(model, _sample, None, hidden, sampler, histories, first_positions, steering)
     return packed[..., 0], packed[..., 1].view(jnp.float32)
 
 
@@ -56,13 +75,16 @@ def _sample(
     sampler: Sampler,
     histories: Histories,
     first_positions: Int32[Array, " sequences"],
+    steering: Steering | None,
 ) -> tuple[Int32[Array, "sequences 1+drafts 2"], None]:
     runtime, (_, run, width) = model.runtime, hidden.shape
 
     def whole_rows(logits: Float[Array, "rows vocab"], rows: Int32[Array, " rows"]) -> Int32[Array, "rows 2"]:
         sequences, offsets = rows // run, rows % run
         options, positions = jax.tree.map(lambda each: each[sequences], sampler), first_positions[sequences] + offsets
-        tokens, logprobs = sample_rows(runtime, logits, options, histories.of_rows(sequences, offsets), positions)
+        steered = None if steering is None else steering.apply(logits, sequences, offsets)
+        own_histories = histories.of_rows(sequences, offsets)
+        tokens, logprobs = sample_rows(runtime, logits, options, own_histories, positions, steered)
         return jnp.stack([tokens, logprobs.view(jnp.int32)], axis=1)
 
     packed = runtime.layout.peers("vocab").on_whole_rows(whole_rows, model.own_logits(hidden.reshape(-1, width)))

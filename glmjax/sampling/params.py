@@ -5,18 +5,20 @@ checkpoint's `generation_config.json` all follow from these fields.
 """
 
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from numbers import Integral
 from typing import Annotated, Any
 
 from glmjax.errors import InputError
-from glmjax.io.validation import Boolean, Must, Natural, check_fields, flag, integer, number, positive
+from glmjax.io.validation import Boolean, Must, Natural, check_fields, flag, integer, is_number, number, positive
+from glmjax.sampling.structured import checked_structure
 
 MAX_TOP_LOGPROBS = 20
 MAX_CHOICES = 128
 MAX_STOP_STRINGS = 64
 MAX_STOP_TOKEN_IDS = 256
+MAX_BIASED_TOKENS = 1024
 
 LogprobCount = Annotated[int, integer(0, MAX_TOP_LOGPROBS)]
 _Penalty = Annotated[float, number(-2, 2)]
@@ -34,6 +36,22 @@ STOP_STRINGS = Must(
     _as_tuple,
 )
 _SALT = Must("a string of 1 to 1024 characters", lambda salt: isinstance(salt, str) and 0 < len(salt) <= 1024)
+_MAPPING = Must("a mapping", lambda value: isinstance(value, Mapping))
+
+
+def _is_bias(bias: Any) -> bool:
+    """JSON's keys are strings."""
+    if not isinstance(bias, Mapping) or len(bias) > MAX_BIASED_TOKENS:
+        return False
+    are_ids = all(str(key).isdecimal() and len(str(key)) < 10 for key in bias)
+    return are_ids and all(is_number(value) and abs(value) <= 100 for value in bias.values())
+
+
+_BIAS = Must(
+    f"a mapping of at most {MAX_BIASED_TOKENS} token ids to numbers from -100 to 100",
+    _is_bias,
+    lambda bias: {int(key): float(value) for key, value in bias.items()} or None,
+)
 
 
 def check_token_ids(what: str, token_ids: Sequence[object], vocab_size: int) -> None:
@@ -66,6 +84,10 @@ class SamplingParams:
     )
     seed: Annotated[int, integer()] | None = flag(None, "Makes sampling repeatable.")
     max_tokens: Natural | None = flag(None, "The most new tokens.")  # None fills the context; 0 only scores the prompt
+    min_tokens: Natural | None = flag(None, "The fewest new tokens before a stop token or string may end the reply.")
+    thinking_token_budget: Natural | None = flag(None, "The most tokens of reasoning; then the answer must begin.")
+    structured_outputs: Annotated[Mapping[str, Any], _MAPPING] | None = None  # what the answer must match
+    logit_bias: Annotated[Mapping[int, float], _BIAS] | None = None  # added to these tokens' logits
     stop: Annotated[str | Sequence[str] | None, STOP_STRINGS] = ()  # the text ends before the first of these
     stop_token_ids: Annotated[Sequence[int] | None, _TOKEN_IDS] = ()  # besides the checkpoint's
     ignore_eos: Boolean = False  # do not stop at the checkpoint's stop tokens
@@ -75,6 +97,12 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         check_fields(self)
+        if self.structured_outputs is not None:
+            object.__setattr__(self, "structured_outputs", checked_structure(self.structured_outputs))
+            if self.ignore_eos:
+                raise InputError("ignore_eos cannot be used with structured outputs, which end with a stop token")
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
+            raise InputError(f"min_tokens is {self.min_tokens}, which is more than max_tokens ({self.max_tokens})")
         if (count := len(self.stop or ())) > MAX_STOP_STRINGS:
             raise InputError(f"stop has {count} strings; the limit is {MAX_STOP_STRINGS}")
         if (count := len(self.stop_token_ids or ())) > MAX_STOP_TOKEN_IDS:
@@ -90,3 +118,9 @@ class ReplyParams(SamplingParams):
     """For a reply in a conversation. Its stop strings apply to the answer, and not to the reasoning before it."""
 
     begins_in_reasoning: bool
+    call_grammar: str | None = None  # of an answer that may hold tool calls, in place of `structured_outputs`
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.call_grammar and self.ignore_eos:
+            raise InputError("ignore_eos cannot be used with strict or forced tools")

@@ -40,9 +40,13 @@ def sample_rows(
     sampler: Sampler,
     histories: Int32[Array, "rows vocab"],
     positions: Int32[Array, " rows"],
+    steered: Float[Array, "rows vocab"] | None = None,
 ) -> tuple[Int32[Array, " rows"], Float[Array, " rows"]]:
-    """Each row's token, and its log-probability before penalties, temperature and filters."""
-    penalized = jax.vmap(_penalize)(logits, sampler, histories)
+    """Each row's token, and its log-probability before penalties, temperature and filters.
+
+    The token is drawn from `steered`, if that is given: the logits with masks and biases.
+    """
+    penalized = jax.vmap(_penalize)(logits if steered is None else steered, sampler, histories)
     scaled = jax.vmap(_scale, (0, 0, None))(penalized, sampler, runtime.text_vocab_size)
     odds = jnp.exp(scaled)  # probabilities relative to the largest
     odds = jnp.where(odds >= sampler.min_p[:, None], odds, 0)  # which NaN is not

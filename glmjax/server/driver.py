@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from glmjax.engine.completion import Completion, Delta
 from glmjax.engine.engine import Engine, Prepared
 from glmjax.sampling.params import SamplingParams
-from glmjax.server.errors import ApiError, not_finite, shutting_down
+from glmjax.server.errors import ApiError, shutting_down
 from glmjax.server.limits import MAX_HELD_TOKENS, MAX_SEQUENCES
 from glmjax.server.metrics import Metrics
 
@@ -45,7 +45,7 @@ class Job:
             if isinstance(result, ApiError):
                 raise result
             if result[1].finish_reason == "error":
-                raise not_finite()
+                raise ApiError(500, str(result[1].completion.error))
             unfinished -= result[1].finish_reason is not None
             yield result
 

@@ -115,7 +115,7 @@ class ScriptedEngine:
         return self
 
     def check(self, prompt, params):
-        check_request(prompt, params, VOCAB_SIZE, self.sizes.max_model_len, self.prompter.tokenizer)
+        check_request(prompt, params, VOCAB_SIZE, self.sizes.max_model_len, self.prompter.tokenizer, [END])
 
     @property
     def busy(self):

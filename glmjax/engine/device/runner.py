@@ -1,8 +1,9 @@
 """The host's side of the device: owns the cache and the sequences' states, pads work to a few shapes, and queues it."""
 
 import functools
+import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -16,10 +17,13 @@ from glmjax.engine.device.step import FROM_DEVICE, Scores, StepOutputs
 from glmjax.engine.scheduling import scheduler
 from glmjax.engine.scheduling.scheduler import Work
 from glmjax.engine.sizing import Sizes, StepShape
+from glmjax.engine.steering.guide import ALL_TOKENS, Guide
 from glmjax.io.progress import item_progress
 from glmjax.loading import platform
 from glmjax.machine import compiling
 from glmjax.model.decoder import Decoder
+from glmjax.sampling.head import Steering
+from glmjax.sampling.params import MAX_BIASED_TOKENS
 from glmjax.sampling.sampler import GENERATED, IN_PROMPT, OPTIONS, Sampler
 
 SCORED_ROWS = 64  # at a time
@@ -33,10 +37,12 @@ class Offsets(NamedTuple):
 
 
 class Queued(NamedTuple):
-    """A step's results, which the device may still be working on."""
+    """A step whose layers the device may still be working on."""
 
-    sampled: Int32[Array, "sequences columns"]  # in the host's memory, for `Sampled.unpack`
-    hidden: Float[Array, "tokens hidden"]  # until the next step is queued
+    step: Sequence[Work]
+    shape: StepShape
+    inputs: Int32[np.ndarray, " inputs"]
+    hidden: Float[Array, "tokens hidden"]  # until the step is finished
     offsets: list[Offsets]
 
 
@@ -58,9 +64,11 @@ class Runner:
             run.__name__ = function.__name__
             return run
 
-        results = StepOutputs._make([whole, model.runtime.layout.sharding("sequences")])
+        self._by_rank = model.runtime.layout.sharding("sequences")
+        results = StepOutputs._make([whole, self._by_rank])
         in_place = {"static_argnums": 5, "donate_argnums": (1, 2, 3), "keep_unused": True}
         self._step = jit(with_model(device.step_in_place), (cache, whole, results), **in_place)
+        self._finish = jit(with_model(device.finish_in_place), (cache, whole, results), **in_place)
         self._empty_results = jit(functools.partial(StepOutputs.empty, model, sizes), results, static_argnums=0)
         self._results: dict[StepShape, StepOutputs] = {}
         self._host = SingleDeviceSharding(model.runtime.layout.mesh.local_devices[0], memory_kind="pinned_host")
@@ -69,6 +77,7 @@ class Runner:
         self._copy_in_cache = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
         self._take_rows = jit(lambda hidden, rows: hidden[rows])
         self._programs: dict[StepShape, Any] = {}
+        self._finishes: dict[StepShape, Any] = {}
         self._empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
         self.cache, self.states = self._empty_state.eval_shape()
         if not isinstance(self._weights[0], jax.ShapeDtypeStruct):
@@ -86,22 +95,33 @@ class Runner:
     def warm_up(self) -> None:
         """Compiles and runs every program that any request can need."""
         shapes = self._shapes
-        with ThreadPoolExecutor() as compilers, item_progress("Compiling", len(shapes)) as advance:
-            for _ in compilers.map(self.program, shapes):
+        with ThreadPoolExecutor() as compilers, item_progress("Compiling", 2 * len(shapes)) as advance:
+            for _ in itertools.chain(compilers.map(self.program, shapes), compilers.map(self._finisher, shapes)):
                 advance(1)
         nobody = scheduler.Sequence([], 0, state_index=self._sizes.max_sequences)
         self.reset_state(nobody, [], [], Sampler._make([np.zeros(2, np.uint32), *np.ones(len(OPTIONS))]))
         if self._sizes.snapshots:
             self._copy_state(0, nobody.state_index, nobody.state_index)
         for shape in shapes:
-            hidden = self._run(shape, []).hidden
-            jax.block_until_ready([self.score(hidden, [0], [0], with_top) for with_top in (False, True)])
+            queued = self._run(shape, [], deferred=True)
+            jax.block_until_ready([self.score(queued.hidden, [0], [0], with_top) for with_top in (False, True)])
+            jax.block_until_ready(self.finish(queued, {}))
 
     def program(self, shape: StepShape) -> Any:
         if shape not in self._programs:
             arguments = self._weights, self.cache, self.states, self._empty_results.eval_shape(shape)
             self._programs[shape] = self._step.lower(*arguments, self._inputs(shape, [], []), shape).compile()
         return self._programs[shape]
+
+    def _finisher(self, shape: StepShape) -> Any:
+        if shape not in self._finishes:
+            arguments = self._weights, self.cache, self.states, self._empty_results.eval_shape(shape)
+            steering = [
+                jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._by_rank) for x in self._no_steering(shape)
+            ]
+            lowered = self._finish.lower(*arguments, self._inputs(shape, [], []), shape, Steering(*steering))
+            self._finishes[shape] = lowered.compile()
+        return self._finishes[shape]
 
     def reset_state(
         self, sequence: scheduler.Sequence, prompt: Sequence[int], output: Sequence[int], sampler: Sampler
@@ -115,14 +135,29 @@ class Runner:
         row = self._sizes.state_row(sequence.rank, sequence.state_index)
         self.states = self._reset_state(self.states, np.int32(row), page_row, history, sampler)
 
-    def run(self, step: Sequence[Work]) -> Queued:
-        """Queues a step. Each rank's tokens are packed in the order given."""
+    def run(self, step: Sequence[Work], *, deferred: bool) -> Queued:
+        """Queues a step, which `finish` must follow. Each rank's tokens are packed in the order given."""
         tokens = Counter[int]()
         for work in step:
             tokens[work.sequence.rank] += work.count
         decodes = all(work.start is None for work in step)
         shapes = [shape for shape in self._shapes if bool(shape.per_sequence) == decodes]
-        return self._run(next(shape for shape in shapes if shape.tokens >= max(tokens.values())), step)
+        return self._run(next(shape for shape in shapes if shape.tokens >= max(tokens.values())), step, deferred)
+
+    def finish(self, queued: Queued, guides: Mapping[int, Guide] | None) -> Int32[Array, "sequences columns"]:
+        """The step's tokens, on their way to the host's memory, for `Sampled.unpack`.
+
+        A deferred step samples only now, and needs `guides`: by their work's place in the step.
+        """
+        if guides is not None:
+            program, steering = self._finisher(queued.shape), self._steering(queued, guides)
+            arguments = self._weights, self.cache, self.states, self._results.pop(queued.shape), queued.inputs
+            self.cache, self.states, self._results[queued.shape] = program(*arguments, steering)
+        sampled = jax.device_put(self._results[queued.shape].sampled.addressable_data(0), self._host)
+        for work in queued.step:
+            if work.save is not None:
+                self._copy_state(work.sequence.rank, work.sequence.state_index, work.save)
+        return sampled
 
     def score(
         self, hidden: Float[Array, "tokens hidden"], rows: Sequence[int], targets: Sequence[int], with_top: bool
@@ -134,7 +169,7 @@ class Runner:
             for block_rows, block_targets in zip(*blocks.reshape(2, -1, SCORED_ROWS), strict=True)
         ]
 
-    def _run(self, shape: StepShape, step: Sequence[Work]) -> Queued:
+    def _run(self, shape: StepShape, step: Sequence[Work], deferred: bool) -> Queued:
         offsets = []
         free = [Offsets(rank * shape.sequences, rank * shape.tokens) for rank in range(self._sizes.ranks)]
         for work in step:
@@ -143,14 +178,25 @@ class Runner:
             free[rank] = Offsets(free[rank].sequence + 1, free[rank].first_row + work.count)
             if work.restore is not None:
                 self._copy_state(rank, work.restore, work.sequence.state_index)
-        program, inputs = self.program(shape), self._inputs(shape, step, offsets)
+        program, inputs = self.program(shape), self._inputs(shape, step, offsets, deferred)
         results = self._results.pop(shape, None) or self._empty_results(shape)
         self.cache, self.states, results = program(self._weights, self.cache, self.states, results, inputs)
-        self._results[shape], sampled = results, jax.device_put(results.sampled.addressable_data(0), self._host)
-        for work in step:
-            if work.save is not None:
-                self._copy_state(work.sequence.rank, work.sequence.state_index, work.save)
-        return Queued(sampled, results.hidden, offsets)
+        self._results[shape] = results
+        return Queued(step, shape, inputs, results.hidden, offsets)
+
+    def _no_steering(self, shape: StepShape) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        sequences, vocab_size = self._sizes.ranks * shape.sequences, self._model.config.vocab_size
+        masks = np.full((sequences, 1 + self._sizes.drafts, -(-vocab_size // 32)), ALL_TOKENS)
+        biased_ids = np.full((sequences, MAX_BIASED_TOKENS), vocab_size, np.int32)
+        return masks, biased_ids, np.zeros(biased_ids.shape, np.float32)
+
+    def _steering(self, queued: Queued, guides: Mapping[int, Guide]) -> Steering:
+        masks, biased_ids, biases = arrays = self._no_steering(queued.shape)
+        for place, guide in guides.items():
+            index, bias = queued.offsets[place].sequence, guide.rules.bias
+            guide.fill(masks[index] if queued.step[place].start is None else masks[index, :1])
+            biased_ids[index, : len(bias)], biases[index, : len(bias)] = list(bias), list(bias.values())
+        return Steering(*(jax.make_array_from_callback(x.shape, self._by_rank, x.__getitem__) for x in arrays))
 
     def _copy_state(self, rank: int, source: int, target: int) -> None:
         # The other ranks copy their padding's state.
@@ -159,13 +205,13 @@ class Runner:
         self.cache = self._copy_in_cache(self._weights, self.cache, *indices)
 
     def _inputs(
-        self, shape: StepShape, step: Sequence[Work], offsets: Sequence[Offsets]
+        self, shape: StepShape, step: Sequence[Work], offsets: Sequence[Offsets], deferred: bool = False
     ) -> Int32[np.ndarray, " inputs"]:
         sizes = self._sizes
         token_ids = np.zeros(sizes.ranks * shape.tokens, np.int32)
         input_rows = np.zeros((len(device.SequenceInputs._fields), sizes.ranks * shape.sequences), np.int32)
         padding = [sizes.state_row(rank, sizes.max_sequences) for rank in range(sizes.ranks)]
-        input_rows[0] = np.repeat(padding, shape.sequences)
+        input_rows[0], input_rows[-1] = np.repeat(padding, shape.sequences), deferred
         for work, (index, row) in zip(step, offsets, strict=True):
             sequence, past, next_token = work.sequence, FROM_DEVICE, FROM_DEVICE
             if work.start is not None:
@@ -173,5 +219,6 @@ class Runner:
                 token_ids[row : row + work.count] = sequence.tokens[past:end]
                 next_token = FROM_DEVICE if work.samples else sequence.tokens[end]
             state_row = sizes.state_row(sequence.rank, sequence.state_index)
-            input_rows[:, index] = state_row, work.count, past, next_token, len(sequence.pages) - 1, sequence.pages[-1]
+            last_page = len(sequence.pages) - 1, sequence.pages[-1]
+            input_rows[:-1, index] = state_row, work.count, past, next_token, *last_page
         return np.concatenate([token_ids, input_rows.ravel()])

@@ -2,6 +2,10 @@
 
 Each running sequence has a state that stays on the device, so a step can be queued before the host has seen
 what the one before it sampled.
+
+A grammar's masks do depend on what was sampled. So a steered step is deferred: its program runs the layers, and
+samples only padding. The host makes the masks meanwhile, and then queues `finish_in_place`, which has no layers but
+the draft layer. That way no step shape needs a second program of the model's full depth.
 """
 
 from typing import NamedTuple
@@ -17,7 +21,7 @@ from glmjax.model.decoder import Decoder
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
 from glmjax.model.parts.per_device import take_own_rows
-from glmjax.sampling.head import Histories, sample
+from glmjax.sampling.head import Histories, Steering, sample
 from glmjax.sampling.params import MAX_TOP_LOGPROBS
 from glmjax.sampling.sampler import GENERATED, OPTIONS, Sampler
 
@@ -53,6 +57,7 @@ class SequenceInputs(NamedTuple):
     next_token: Int32[Array, " sequences"]  # after a prompt chunk; FROM_DEVICE if it is to be sampled
     last_page_index: Int32[Array, " sequences"]
     last_page: Int32[Array, " sequences"]
+    deferred: Int32[Array, " sequences"]  # 1 for all of a step, or 0 for all
 
 
 class Sampled(NamedTuple):
@@ -60,15 +65,17 @@ class Sampled(NamedTuple):
 
     token_ids: Int32[Array, "sequences 1+drafts"]
     logprobs: Float[Array, "sequences 1+drafts"]
+    pending: Int32[Array, "sequences 1+drafts"]  # as in `SequenceStates`
     counts: Int32[Array, " sequences"]
 
     def pack(self) -> Int32[Array, "sequences columns"]:
-        return jnp.concatenate([self.token_ids, self.logprobs.view(jnp.int32), self.counts[:, None]], axis=1)
+        columns = [self.token_ids, self.logprobs.view(jnp.int32), self.pending, self.counts[:, None]]
+        return jnp.concatenate(columns, axis=1)
 
     @classmethod
     def unpack(cls, packed: Int32[np.ndarray, "sequences columns"]) -> "Sampled":
-        token_ids, logprobs = np.split(packed[:, :-1], 2, axis=1)
-        return cls._make([token_ids, logprobs.view(np.float32), packed[:, -1]])
+        token_ids, logprobs, pending = np.split(packed[:, :-1], 3, axis=1)
+        return cls._make([token_ids, logprobs.view(np.float32), pending, packed[:, -1]])
 
 
 class StepOutputs(NamedTuple):
@@ -77,7 +84,7 @@ class StepOutputs(NamedTuple):
 
     @classmethod
     def empty(cls, model: Decoder, sizes: Sizes, shape: StepShape) -> "StepOutputs":
-        sampled = jnp.zeros((sizes.ranks * shape.sequences, 2 * (1 + sizes.drafts) + 1), jnp.int32)
+        sampled = jnp.zeros((sizes.ranks * shape.sequences, 3 * (1 + sizes.drafts) + 1), jnp.int32)
         hidden = jnp.zeros((sizes.ranks * shape.tokens, model.config.hidden_size), model.runtime.backend.dtype)
         return cls(sampled, hidden)
 
@@ -119,10 +126,32 @@ def step_in_place(
 
     XLA rewrites a command buffer when any array in it moves, and borrows the results' memory for the layers' work.
     """
-    token_ids, input_rows = jnp.split(inputs, [model.ranks * shape.tokens])
-    input_rows = input_rows.reshape(len(SequenceInputs._fields), -1)
-    cache, states, sampled, hidden = step(model, cache, states, token_ids, input_rows, shape.per_sequence)
+    cache, states, sampled, hidden = step(model, cache, states, *_unpack(model, inputs, shape), shape.per_sequence)
     return cache, states, StepOutputs(sampled.pack(), hidden)
+
+
+def finish_in_place(
+    model: Decoder,
+    cache: Cache,
+    states: SequenceStates,
+    deferred: StepOutputs,
+    inputs: Int32[Array, " inputs"],
+    shape: StepShape,
+    steering: Steering,
+) -> tuple[Cache, SequenceStates, StepOutputs]:
+    """The rest of a deferred step, given the same inputs."""
+    token_ids, input_rows = _unpack(model, inputs, shape)
+    cache, states, sampled = _finish(
+        model, cache, states, token_ids, SequenceInputs(*input_rows), shape.per_sequence, deferred.hidden, steering
+    )
+    return cache, states, deferred._replace(sampled=sampled.pack())
+
+
+def _unpack(
+    model: Decoder, inputs: Int32[Array, " inputs"], shape: StepShape
+) -> tuple[Int32[Array, " tokens"], Int32[Array, "fields sequences"]]:
+    token_ids, input_rows = jnp.split(inputs, [model.ranks * shape.tokens])
+    return token_ids, input_rows.reshape(len(SequenceInputs._fields), -1)
 
 
 def step(
@@ -130,29 +159,65 @@ def step(
     cache: Cache,
     states: SequenceStates,
     token_ids: Int32[Array, " tokens"],
-    input_rows: Int32[Array, "6 sequences"],
+    input_rows: Int32[Array, "fields sequences"],
     per_sequence: int | None,
 ) -> tuple[Cache, SequenceStates, Sampled, Float[Array, "tokens hidden"]]:
-    given, drafts = SequenceInputs(*input_rows), states.pending.shape[1] - 1
-    own_rows = given.state_row
-    decoding, samples = given.past == FROM_DEVICE, given.next_token == FROM_DEVICE
-    page_table = states.page_table.at[own_rows, given.last_page_index].set(given.last_page)
-    pending, sampler = states.pending[own_rows], jax.tree.map(lambda rows: rows[own_rows], states.sampler)
+    given = SequenceInputs(*input_rows)
+    batch, states = _batch(model, states, token_ids, given, per_sequence)
+    hidden, cache = model(batch, cache)
 
+    rows_per_rank = len(states.lengths) // model.ranks
+    padding_rows = (given.state_row // rows_per_rank + 1) * rows_per_rank - 1
+    rest = SequenceInputs(*jnp.where(given.deferred, 0, input_rows))
+    rest = rest._replace(state_row=jnp.where(given.deferred, padding_rows, given.state_row))
+    return *_finish(model, cache, states, token_ids, rest, per_sequence, hidden, None), hidden
+
+
+def _batch(
+    model: Decoder,
+    states: SequenceStates,
+    token_ids: Int32[Array, " tokens"],
+    given: SequenceInputs,
+    per_sequence: int | None,
+    *,
+    new_pages: bool = True,
+) -> tuple[Batch, SequenceStates]:
+    """And the states, with each sequence's last page entered."""
+    own_rows, decoding, page_table = given.state_row, given.past == FROM_DEVICE, states.page_table
+    if new_pages:
+        page_table = page_table.at[own_rows, given.last_page_index].set(given.last_page)
     past = jnp.where(decoding, states.lengths[own_rows], given.past)
     state_indices = own_rows % (len(page_table) // model.ranks)
     batch = Batch(token_ids, given.new_tokens, past, page_table[own_rows], per_sequence, state_indices, model.ranks)
-    batch = batch.with_tokens(_place(token_ids, batch.starts, pending, decoding))
+    batch = batch.with_tokens(_place(token_ids, batch.starts, states.pending[own_rows], decoding))
     if per_sequence is None:
-        batch = batch.with_decoding(decoding, 1 + drafts)
-    hidden, cache = model(batch, cache)
+        batch = batch.with_decoding(decoding, states.pending.shape[1])
+    return batch, states._replace(page_table=page_table)
+
+
+def _finish(
+    model: Decoder,
+    cache: Cache,
+    states: SequenceStates,
+    token_ids: Int32[Array, " tokens"],
+    given: SequenceInputs,
+    per_sequence: int | None,
+    hidden: Float[Array, "tokens hidden"],
+    steering: Steering | None,
+) -> tuple[Cache, SequenceStates, Sampled]:
+    """All that follows the layers: samples, checks the drafts, and drafts again."""
+    batch, _ = _batch(model, states, token_ids, given, per_sequence, new_pages=False)
+    own_rows, past, drafts = given.state_row, batch.past, states.pending.shape[1] - 1
+    decoding, samples = given.past == FROM_DEVICE, given.next_token == FROM_DEVICE
+    pending, sampler = states.pending[own_rows], jax.tree.map(lambda rows: rows[own_rows], states.sampler)
 
     # A decoding sequence is sampled after its last token and after each draft; a prompt chunk, after its last token.
     first_row = jnp.where(decoding, batch.starts, batch.last_rows)
     first_position = past + jnp.where(decoding, 1, given.new_tokens)
     to_sample = take_own_rows(model, hidden, first_row[:, None] + jnp.arange(1 + drafts))
-    histories = Histories(states.history, state_indices, pending[:, 1:])
-    tokens, logprobs = sample(model, to_sample, sampler, histories, first_position)
+    assert batch.state_indices is not None
+    histories = Histories(states.history, batch.state_indices, pending[:, 1:])
+    tokens, logprobs = sample(model, to_sample, sampler, histories, first_position, steering)
     accepted = jnp.where(decoding, count_accepted(pending[:, 1:], tokens), 0)
     lengths = first_position + accepted
     last_token = jnp.take_along_axis(tokens, accepted[:, None], axis=1)
@@ -173,8 +238,8 @@ def step(
     # Every device records every sequence. Left to share that out, XLA would all-reduce the whole table of histories.
     whole = model.runtime.layout.sharding()
     record = jax.shard_map(_record, mesh=whole.mesh, in_specs=whole.spec, out_specs=whole.spec)
-    states = record(states._replace(page_table=page_table), own_rows, lengths, pending, tokens, emitted)
-    return cache, states, Sampled(tokens, logprobs, accepted + 1), hidden
+    states = record(states, own_rows, lengths, pending, tokens, emitted)
+    return cache, states, Sampled(tokens, logprobs, pending, accepted + 1)
 
 
 def score(

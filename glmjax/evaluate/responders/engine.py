@@ -7,7 +7,7 @@ from glmjax.engine.batching import Request, checked_request, run_requests
 from glmjax.engine.completion import Completion
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
-from glmjax.errors import NOT_FINITE, InputError
+from glmjax.errors import InputError
 from glmjax.evaluate.items import Deliver, Item, Reply, params_for, scored_reply
 from glmjax.sampling.params import ReplyParams, SamplingParams
 
@@ -54,7 +54,7 @@ def _reply(completion: Completion, params: SamplingParams) -> Reply:
     reasoning, content = split_reasoning(completion.text, begins_in_reasoning=params.begins_in_reasoning)
     return Reply(
         finish_reason=str(completion.finish_reason),
-        error=NOT_FINITE if completion.finish_reason == "error" else None,
+        error=completion.error,
         reasoning=reasoning.strip(),
         content=content.strip(),
         prompt_tokens=len(completion.prompt_token_ids),

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal
 
 from glmjax.chat import Prompter, Tokenizer
+from glmjax.chat.constraints import read_tool_choice
 from glmjax.chat.messages import normalize_tools
 from glmjax.engine.completion import Delta
 from glmjax.io.validation import Count
@@ -13,7 +14,7 @@ from glmjax.sampling.params import LogprobCount
 from glmjax.server.errors import ApiError
 from glmjax.server.http.wire import Json
 from glmjax.server.protocols.choices import ChoicesWriter
-from glmjax.server.protocols.conversation import Conversation, JsonFormat, NamedTool, Tool, ToolChoice, Turn, next_turn
+from glmjax.server.protocols.conversation import Conversation, JsonFormat, Tool, Turn, next_turn
 from glmjax.server.protocols.events import Arguments, Call, End, ReplyReader, Text, Thought
 from glmjax.server.protocols.fields import Fields, GenerationFields, TemplateFields, malformed
 from glmjax.server.protocols.logprobs import chat_logprobs
@@ -43,7 +44,7 @@ class ConversationFields(TemplateFields):
         return Conversation(
             messages=self.messages,
             tools=[Tool(tool, strict=bool(tool.get("function", tool).get("strict"))) for tool in tools],
-            tool_choice=_tool_choice(self.tool_choice),
+            tool_choice=read_tool_choice(self.tool_choice),
             template_arguments=self.template_arguments(
                 reasoning_effort=self.reasoning_effort,
                 enable_thinking=self.thinking.type and self.thinking.type != "disabled",
@@ -88,16 +89,6 @@ def chat_task(fields: ChatFields, prompter: Prompter, max_model_len: int) -> Gen
         user=fields.user,
         repeats_prompt=fields.repeats_prompt,
     )
-
-
-def _tool_choice(choice: Any) -> ToolChoice:
-    match choice:
-        case "auto" | "none" | "required":
-            return choice
-        case {"type": "function", "function": {"name": str(name)}}:
-            return NamedTool(name)
-    named = '{"type": "function", "function": {"name": NAME}}'
-    raise malformed("tool_choice", f'"auto", "none", "required" or {named}', choice)
 
 
 def _response_format(given: Json | None) -> JsonFormat | None:

@@ -1,10 +1,11 @@
 """A request for a reply, free of any protocol, and the prompt and parameters that it gives the engine."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from glmjax.chat import Prompter
+from glmjax.chat.constraints import ToolChoice, with_tools
 from glmjax.chat.prompts import UnknownEffort
 from glmjax.chat.reasoning import reply_params
 from glmjax.sampling.params import ReplyParams, SamplingParams
@@ -32,16 +33,8 @@ class Tool:
 
 
 @dataclass(frozen=True)
-class NamedTool:
-    name: str
-
-
-@dataclass(frozen=True)
 class JsonFormat:
     schema: Json | None = None  # without one, any object
-
-
-ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,11 +82,15 @@ def render(conversation: Conversation, prompter: Prompter, max_model_len: int) -
 
 def constrained(params: ReplyParams, conversation: Conversation) -> ReplyParams:
     """Every wish that takes constrained decoding comes here, from every protocol."""
-    if conversation.tool_choice not in ("auto", "none"):
-        raise ApiError(400, 'tool_choice must be "auto" or "none": forcing a call is not supported', "tool_choice")
-    for number, tool in enumerate(conversation.tools):
-        if tool.strict:
-            raise ApiError(400, f"tools[{number}] sets strict, but enforcing a schema is not supported", "tools")
     if conversation.response_format:
-        raise ApiError(400, "response_format is not supported, other than as text", "response_format")
-    return params
+        if params.structured_outputs:
+            raise ApiError(400, "a response format and structured_outputs cannot be used together", "response_format")
+        schema = conversation.response_format.schema
+        params = replace(params, structured_outputs={"json_object": True} if schema is None else {"json": schema})
+    return with_tools(
+        params,
+        conversation.offered_tools,
+        conversation.tool_choice,
+        strict={tool.function["name"] for tool in conversation.tools if tool.strict},
+        parallel_calls=conversation.parallel_calls,
+    )

@@ -39,10 +39,8 @@ NEUTRAL_VALUES: dict[str, list[Any]] = {
     "include_reasoning": [True],
     "include_stop_str_in_output": [False],
     "length_penalty": [1],
-    "logit_bias": [{}],
     "logprobs": [False],
     "mcp_servers": [[]],
-    "min_tokens": [0],
     "modalities": [["text"]],
     "priority": [0],
     "response_format": [{"type": "text"}],
@@ -65,8 +63,8 @@ REFUSED = frozenset(
         *("audio", "context_management", "function_call", "moderation", "prompt", "web_search_options"),  # OpenAI's
         *("compaction", "container", "thread"),  # Anthropic's
         *("allowed_token_ids", "chat_template", "documents", "logits_processors", "prompt_embeds"),  # vLLM's
-        *("guided_choice", "guided_grammar", "guided_json", "guided_regex", "structured_outputs"),
-        *("thinking_token_budget", "truncate_prompt_tokens"),
+        *("guided_choice", "guided_grammar", "guided_json", "guided_regex"),
+        *("structural_tag", "truncate_prompt_tokens"),
         *("ebnf", "json_schema", "lora_path", "regex"),  # SGLang's
         *("max_completion_tokens", "max_output_tokens", "max_tokens", "messages", "prompt_logprobs"),  # other routes'
     }

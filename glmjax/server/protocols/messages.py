@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from glmjax.chat import Prompter
+from glmjax.chat.constraints import NamedTool, ToolChoice
 from glmjax.io.validation import Count, Natural
 from glmjax.sampling.params import STOP_STRINGS
 from glmjax.server.errors import ApiError
 from glmjax.server.http.wire import Json
 from glmjax.server.protocols.blocks import Block, BlockWriter, pack_reasoning, unpack_reasoning
-from glmjax.server.protocols.conversation import Conversation, JsonFormat, NamedTool, Tool, ToolChoice, Turn, next_turn
+from glmjax.server.protocols.conversation import Conversation, JsonFormat, Tool, Turn, next_turn
 from glmjax.server.protocols.fields import Fields, OneReplyFields, check_sizes, malformed, numbered
 from glmjax.server.protocols.history import IMAGE, History, Part
 from glmjax.server.protocols.task import GenerationTask

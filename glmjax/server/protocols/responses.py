@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from glmjax.chat import Prompter
+from glmjax.chat.constraints import NamedTool, ToolChoice
 from glmjax.io.validation import Count
 from glmjax.server.errors import ApiError
 from glmjax.server.http.wire import Json
 from glmjax.server.protocols.blocks import Block, BlockWriter, pack_reasoning, unpack_reasoning
-from glmjax.server.protocols.conversation import Conversation, JsonFormat, NamedTool, Tool, ToolChoice, Turn, next_turn
+from glmjax.server.protocols.conversation import Conversation, JsonFormat, Tool, Turn, next_turn
 from glmjax.server.protocols.fields import Fields, OneReplyFields, User, check_sizes, malformed, numbered
 from glmjax.server.protocols.history import IMAGE, History, Part
 from glmjax.server.protocols.task import GenerationTask

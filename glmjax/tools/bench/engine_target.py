@@ -11,7 +11,6 @@ from typing import Any
 from glmjax.engine.completion import Completion
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.setup import Setup
-from glmjax.errors import NOT_FINITE
 from glmjax.io.progress import Advance
 from glmjax.sampling.params import SamplingParams
 from glmjax.tools.bench.figures import Trace
@@ -51,7 +50,7 @@ class EngineTarget:
         def finish(completion: Completion) -> None:
             conversation, trace = running.pop(completion)
             trace.tokens, trace.cached_tokens = len(completion.token_ids), completion.cached_tokens
-            trace.error = NOT_FINITE if completion.finish_reason == "error" else None
+            trace.error = completion.error
             if conversation.later_inputs and not trace.error:
                 conversation.continue_after(completion.token_ids)
                 send(conversation)

@@ -1,0 +1,1 @@
+"""Constrained decoding: which tokens a sequence may be given next."""
