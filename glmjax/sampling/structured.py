@@ -1,6 +1,7 @@
 """`structured_outputs`: what a reply's text must match, under vLLM's keys."""
 
 import json
+from collections import Counter
 from collections.abc import Mapping
 from typing import Annotated, Any
 
@@ -9,6 +10,8 @@ from glmjax.io.textfiles import parse_json_object
 from glmjax.io.validation import Must, OnlyKeys, Text, checked
 
 MAX_CHARACTERS = 250_000
+# The most names under each keyword: in one object, and in a whole schema. Compiling takes the square of their number.
+_MAX_NAMES = {"properties": (400, 5000), "required": (400, 5000), "patternProperties": (64, 64)}
 # The blanks are bounded, or a model that is denied what it wants may write them for ever.
 _JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
 
@@ -56,4 +59,23 @@ def bounded_json(name: str, value: object) -> str:
 
 def json_rule(schema: Mapping[str, Any]) -> str:
     """In llguidance's Lark. The schema's own options are dropped, since they could turn its keywords off."""
+    _check_names(schema)
     return f"%json {json.dumps({**schema, 'x-guidance': _JSON_OPTIONS}, ensure_ascii=False)}"
+
+
+def _check_names(schema: Mapping[str, Any]) -> None:
+    pending: list[Any] = [schema]
+    totals = Counter[str]()
+    while pending:
+        if isinstance(part := pending.pop(), list):
+            pending += part
+        elif isinstance(part, Mapping):
+            pending += part.values()
+            for keyword, (in_one, in_all) in _MAX_NAMES.items():
+                count = len(part[keyword]) if isinstance(part.get(keyword), list | dict) else 0
+                totals[keyword] += count
+                if count > in_one or totals[keyword] > in_all:
+                    raise InputError(
+                        f"the schema is too large to enforce: {keyword} may have {in_one} names in one object, "
+                        f"and {in_all} in all"
+                    )

@@ -31,6 +31,14 @@ def test_chat_with_a_tool(llm):
     assert "<tool_call>add<arg_key>a</arg_key><arg_value>348</arg_value>" in output.outputs[0].text
 
 
+def test_a_forced_call_and_a_constrained_continuation(llm):
+    ping, params = {"type": "function", "function": {"name": "ping"}}, SamplingParams(thinking_token_budget=0)
+    (output,) = llm.chat(SUM, params, tools=[ADD, ping], tool_choice=ping)
+    assert output.outputs[0].text == "</think><tool_call>ping</tool_call>"
+    params = SamplingParams(structured_outputs={"choice": ["yes"]}, thinking_token_budget=0)
+    assert [each.outputs[0].text for each in llm.generate(["Well?", "<think>"], params)] == ["yes", "</think>yes"]
+
+
 def test_results_keep_the_prompts_order_and_each_its_own_options(llm):
     params = [SamplingParams(max_tokens=count, n=count, ignore_eos=True) for count in (3, 1, 2)]
     outputs = llm.generate(["a", [1, 2], np.array([3])], params)

@@ -15,7 +15,7 @@ import pytest
 from glmjax import cli
 from glmjax.engine import setup
 from tests.support.command import glmjax, refusal
-from tests.support.servers import POISON, ScriptedEngine, wait_until
+from tests.support.servers import ADD, POISON, ScriptedEngine, asking, wait_until
 
 PROMPTS = [{"prompt_token_ids": [number]} for number in range(4)]
 STORED = Path(__file__).parents[1] / "evaluate/format-1/generate"  # never rewrite it: every release must open it
@@ -42,6 +42,16 @@ def command(tmp_path):
 
 def results(folder):
     return [json.loads(line) for line in (folder / "out.jsonl").read_text().splitlines()]
+
+
+def test_constraints_come_from_flags_and_records(engine, command, tmp_path):
+    records = [asking(), asking(tools=[ADD], tool_choice="required"), asking(tool_choice="required")]
+    (tmp_path / "in.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    glmjax(*command, "--structured-outputs", '{"regex": "a+"}', "--logit-bias", '{"5": 2}', "--min-tokens", "1")
+    (_, answering), (_, calling) = engine.submitted
+    assert (answering.structured_outputs, answering.logit_bias, answering.min_tokens) == ({"regex": "a+"}, {5: 2}, 1)
+    assert '<tool_call> "add"' in calling.call_grammar
+    assert "there are no tools" in results(tmp_path)[2]["error"]
 
 
 def interrupt_while_the_second_runs(engine, command):

@@ -4,9 +4,11 @@ import json
 import os
 import signal
 import sys
+from typing import Literal
 
 import anthropic
 import openai
+import pydantic
 import pytest
 
 from tests.support.processes import served
@@ -46,8 +48,39 @@ def test_openai_chat(sdk):
     for entry in choice.logprobs.content:
         best, _ = entry.top_logprobs
         assert (best.token, best.logprob) == (entry.token, pytest.approx(entry.logprob, abs=1e-4))
-    with pytest.raises(openai.BadRequestError, match="response_format"):
-        sdk.chat.completions.create(**SUM, response_format={"type": "json_object"})
+    with pytest.raises(openai.BadRequestError, match="uniqueItems"):
+        sdk.chat.completions.create(**SUM, extra_body={"structured_outputs": {"json": {"uniqueItems": True}}})
+
+
+class Verdict(pydantic.BaseModel):
+    sure: bool
+    parity: Literal["odd", "even"]
+
+
+class Operands(pydantic.BaseModel):
+    a: int
+    b: int
+
+
+def test_typed_answers_and_strict_tools(sdk):
+    [choice] = sdk.chat.completions.parse(**SUM, response_format=Verdict).choices
+    assert isinstance(choice.message.parsed, Verdict) and choice.message.reasoning.startswith("Line up 348 and 275.")
+    typed = sdk.responses.parse(model="demo", input=SUM["messages"], temperature=0, text_format=Verdict)
+    assert typed.output_parsed == choice.message.parsed
+    tools = [openai.pydantic_function_tool(Operands, name="add")]
+    for tool_choice in ("auto", "required", {"type": "function", "function": {"name": "add"}}):
+        [choice] = sdk.chat.completions.parse(**SUM, tools=tools, tool_choice=tool_choice).choices
+        [call] = choice.message.tool_calls
+        assert (call.function.parsed_arguments, choice.finish_reason) == (Operands(a=348, b=275), "tool_calls")
+
+
+def test_a_forced_call_and_a_thinking_budget_in_messages(demo):
+    body = SUM | {"max_tokens": 200, "thinking": {"type": "enabled", "budget_tokens": 3}}
+    tools = [{"name": "judge", "input_schema": Verdict.model_json_schema()}]
+    reply = demo.ask("/v1/messages", body | {"tools": tools, "tool_choice": {"type": "tool", "name": "judge"}})
+    thought, call = reply["content"]
+    assert demo.ask("/tokenize", {"prompt": thought["thinking"]})["count"] == 3
+    assert Verdict(**call["input"]) and (call["name"], reply["stop_reason"]) == ("judge", "tool_use")
 
 
 def test_openai_stream(sdk):

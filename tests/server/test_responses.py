@@ -176,10 +176,10 @@ def test_no_text_becomes_a_control_token(client, engine):
         ({"tools": [{"type": "web_search"}]}, "no built-in tools; this one has the type 'web_search'"),
         ({"tools": [GROUP | {"tools": [{"type": "custom", "name": "a"}] * 2049}]}, "the limit is 2048"),
         ({"tools": [ADD | {"parameters": {"maximum": float("inf")}}]}, "infinite"),
-        ({"tools": [ADD | {"strict": True}]}, "tools[0] sets strict"),
-        ({"tool_choice": "required"}, "forcing a call"),
-        ({"tool_choice": {"type": "function", "name": "add"}}, "forcing a call"),
-        ({"text": {"format": {"type": "json_schema", "name": "s", "schema": SCHEMA}}}, "response_format"),
+        ({"tools": [ADD | {"strict": True, "parameters": {"not": {}}}]}, "not cannot be enforced"),
+        ({"tools": [], "tool_choice": "required"}, "there are no tools"),
+        ({"tool_choice": {"type": "function", "name": "sub"}}, "not among the tools"),
+        ({"text": {"format": {"type": "json_schema", "name": "s", "schema": {"not": {}}}}}, '["not"]'),
     ],
 )
 def test_a_refusal_names_its_cause(client, fields, named):

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import threading
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llguidance
@@ -20,6 +22,9 @@ Mask = UInt32[np.ndarray, " words"]  # a bit for each token, the lowest first
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 _KEPT_GRAMMARS = 64
 _LONGEST_CAUSE = 400
+# The compiler recurses along references. A chain of thousands overflows a usual stack, which ends the process.
+_STACK_BYTES = 2**29
+_stack_size_lock = threading.Lock()
 
 
 def mask_of(token_ids: Collection[int], vocab_size: int) -> Mask:
@@ -87,8 +92,19 @@ def _tokens(tokenizer: Tokenizer, vocab_size: int, eos_token_ids: tuple[int, ...
 
 @functools.lru_cache(maxsize=_KEPT_GRAMMARS)
 def _matcher(tokens: llguidance.LLTokenizer, source: str, what: str) -> llguidance.LLMatcher:
-    matcher = llguidance.LLMatcher(tokens, source, log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()  # only this shows that a grammar has no text at all
+    def build() -> llguidance.LLMatcher:
+        matcher = llguidance.LLMatcher(tokens, source, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # only this shows that a grammar has no text at all
+        return matcher
+
+    with ThreadPoolExecutor(1) as compiler:
+        with _stack_size_lock:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                building = compiler.submit(build)
+            finally:
+                threading.stack_size(usual)
+        matcher = building.result()
     if matcher.is_error():
         raise InputError(f"{what} cannot be enforced: {cause_of(matcher)}")
     return matcher

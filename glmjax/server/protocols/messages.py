@@ -74,6 +74,7 @@ class MessagesFields(OneReplyFields):
             arguments["clear_thinking"] = False
         if messages and messages[-1]["role"] == "assistant":
             arguments["continue_final_message"] = True
+        budget = (self.thinking and self.thinking.budget_tokens) or self.thinking_token_budget
         return Conversation(
             messages=messages,
             tools=[_tool(tool, where) for where, tool in numbered(self.tools or [], "tools")],
@@ -81,7 +82,7 @@ class MessagesFields(OneReplyFields):
             parallel_calls=not self.tool_choice.disable_parallel_tool_use,
             response_format=_response_format(self.output_config.format or self.output_format),
             template_arguments=self.template_arguments(**arguments),
-            params=self.sampling_params(stop=(*self.stop, *self.stop_sequences)),
+            params=self.sampling_params(stop=(*self.stop, *self.stop_sequences), thinking_token_budget=budget),
         )
 
     def _keeps_thinking(self) -> bool:
