@@ -119,7 +119,7 @@ class Engine:
             )
             sampler = Sampler(np.random.SeedSequence([seed, index]).generate_state(2), **options)
             writer = CompletionWriter(completion, params, max_tokens, defaults.stop_token_ids, self.tokenizer)
-            guide = rules and Guide(rules, rules.begins_in_reasoning(prompt, params))
+            guide = Guide(rules, rules.begins_in_reasoning(prompt, params)) if rules else None
             choices.append(Prepared(sequence, params, sampler, writer, distinct_ids, guide))
         return choices
 

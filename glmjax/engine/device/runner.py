@@ -119,7 +119,7 @@ class Runner:
             steering = [
                 jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._by_rank) for x in self._no_steering(shape)
             ]
-            lowered = self._finish.lower(*arguments, self._inputs(shape, [], []), shape, Steering(*steering))
+            lowered = self._finish.lower(*arguments, self._inputs(shape, [], []), shape, Steering._make(steering))
             self._finishes[shape] = lowered.compile()
         return self._finishes[shape]
 
