@@ -32,7 +32,7 @@ def flash_engine(drafts, sharding):
         model=DATA / FLASH, sharding=sharding, num_gpu_blocks_override=5, speculative_config=speculation, **sizes
     )
     engine = Setup(options).start()
-    engine.runner.warm_up()
+    engine.runner.warm_up(steered=False)
     return engine
 
 

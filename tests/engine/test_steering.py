@@ -20,7 +20,7 @@ from tests.support.engines import complete, demo_engine
 from tests.support.schemas import random_schema
 from tests.support.servers import END
 
-pytestmark = pytest.mark.ci
+pytestmark = pytest.mark.slow
 DRAFTS = 3
 
 
@@ -53,11 +53,13 @@ def tokens_of(results):
     return [[completion.token_ids for completion in completions] for completions in results]
 
 
-@pytest.mark.parametrize("model", ["demo", pytest.param("demo-flash", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("model", ["demo", "demo-flash"])
 def test_finished_replies_are_valid_and_the_same_with_drafts(model):
     (plain, prompter), (drafting, _) = demo_engine(0, model), demo_engine(DRAFTS, model)
     requests, schemas, tools = zip(*random_requests(prompter, 18), strict=True)
     preemptions, totals = drafting.scheduler.preemptions, replace(drafting.totals)
+    for engine in (plain, drafting):
+        engine.runner.warm_up()
     with no_compilation():
         results = replies(drafting, requests)
         assert tokens_of(results) == tokens_of(replies(plain, requests))
@@ -122,7 +124,6 @@ def test_a_grammar_that_fails_ends_only_its_own_request():
     assert other.text.endswith("The sum is 623.") and not engine.busy
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("sharding", ["dp8-ep8", "tp4"])
 def test_sharding_changes_no_constrained_token(sharding):
     plain, prompter = demo_engine(0)

@@ -92,20 +92,21 @@ class Runner:
         self.cache, self.states = platform.allocate("the cache", self._empty_state)
         self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)
 
-    def warm_up(self) -> None:
-        """Compiles and runs every program that any request can need."""
+    def warm_up(self, *, steered: bool = True) -> None:
+        """Compiles and runs every program that any request can need; or without `steered`, any free request."""
         shapes = self._shapes
-        with ThreadPoolExecutor() as compilers, item_progress("Compiling", 2 * len(shapes)) as advance:
-            for _ in itertools.chain(compilers.map(self.program, shapes), compilers.map(self._finisher, shapes)):
+        jobs = list(itertools.product([self.program, self._finisher] if steered else [self.program], shapes))
+        with ThreadPoolExecutor() as compilers, item_progress("Compiling", len(jobs)) as advance:
+            for _ in compilers.map(lambda job: job[0](job[1]), jobs):
                 advance(1)
         nobody = scheduler.Sequence([], 0, state_index=self._sizes.max_sequences)
         self.reset_state(nobody, [], [], Sampler._make([np.zeros(2, np.uint32), *np.ones(len(OPTIONS))]))
         if self._sizes.snapshots:
             self._copy_state(0, nobody.state_index, nobody.state_index)
         for shape in shapes:
-            queued = self._run(shape, [], deferred=True)
+            queued = self._run(shape, [], deferred=steered)
             jax.block_until_ready([self.score(queued.hidden, [0], [0], with_top) for with_top in (False, True)])
-            jax.block_until_ready(self.finish(queued, {}))
+            jax.block_until_ready(self.finish(queued, {} if steered else None))
 
     def program(self, shape: StepShape) -> Any:
         if shape not in self._programs:

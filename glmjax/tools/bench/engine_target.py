@@ -33,7 +33,7 @@ class EngineTarget:
         self.vocab_size = setup.declared.runtime.text_vocab_size
         self.description = _describe(setup)
         self._engine = setup.start()
-        self._engine.runner.warm_up()
+        self._engine.runner.warm_up(steered=False)
 
     def run(
         self, conversations: list[Conversation], params: SamplingParams, concurrency: int, advance: Advance

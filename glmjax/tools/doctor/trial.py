@@ -37,7 +37,7 @@ def check_kernels(setup: Setup) -> list[Finding]:
     comparison = Comparison()
     setup.declared.runtime = comparison.listening(setup.declared.runtime)
     engine = setup.start()
-    engine.runner.warm_up()
+    engine.runner.warm_up(steered=False)
     _run_every_shape(engine, longest)
     return comparison.worst()
 
