@@ -33,24 +33,33 @@ class LLM:
     """A loaded model and its engine. Use it from one thread at a time.
 
     Args:
-        model, sharding, dtype, kernels, kv_cache_dtype, kda_ptpc, fuse_shared_expert, tile_table: as for `glmjax.load`.
+        model, revision, download_dir, sharding, dtype, kernels, kv_cache_dtype, kda_ptpc, fuse_shared_expert,
+            tile_table: as for `glmjax.load`.
         tensor_parallel_size: in place of `sharding`, splits everything that can be split this many ways.
+        data_parallel_size: that many ranks, each of `tensor_parallel_size` devices. The experts are split over all.
+        enable_expert_parallel: with either size, each device holds whole experts and not a part of every one.
         gpu_memory_utilization: the share of each GPU to take; 0.9 unless JAX was told otherwise.
-        max_model_len: the most tokens of a prompt and its output. By default the model's limit, or what fits.
+        max_model_len: the most tokens of a prompt and its output. By default, or as -1, the model's limit or what fits.
         max_num_seqs: the most sequences that run at once, on each data-parallel rank. So are the next two counts.
         max_num_batched_tokens: the most tokens of a step. Longer prompts run in chunks.
         num_gpu_blocks_override: the number of 64-token cache pages. By default, what free memory holds.
         enable_prefix_caching: whether prompts that start alike share pages.
         state_cache_memory_bytes: the memory of each GPU in which the prefix cache keeps snapshots of KDA's state.
         speculative_config: `{"method": "mtp", "num_speculative_tokens": 3}` drafts with the checkpoint's MTP layer.
+        chat_template: a Jinja file, or a template itself, in place of the checkpoint's.
+        default_chat_template_kwargs: the template's variables, where `chat` does not set them.
     """
 
     def __init__(
         self,
         model: str | os.PathLike[str] = "demo",
         *,
+        revision: str | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
         sharding: str | os.PathLike[str] | None = None,
         tensor_parallel_size: int | None = None,
+        data_parallel_size: int | None = None,
+        enable_expert_parallel: bool = False,
         dtype: str = "auto",
         kernels: str = "auto",
         kv_cache_dtype: str = "auto",
@@ -65,6 +74,8 @@ class LLM:
         enable_prefix_caching: bool = True,
         state_cache_memory_bytes: int | None = None,
         speculative_config: Mapping[str, Any] | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
+        default_chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         setup = Setup(EngineOptions(**{name: value for name, value in locals().items() if name != "self"}))
         self._prompter, self._engine = setup.prompter, setup.start()
@@ -89,6 +100,10 @@ class LLM:
                 outputs[place] = RequestOutput(requests[place][0], completions[0].prompt_logprobs, completions)
                 advance(1)
         return [outputs[place] for place in range(len(requests))]
+
+    def reset_prefix_cache(self) -> None:
+        """Later prompts are computed in full, as if nothing had run before them."""
+        self._engine.scheduler.reset_prefix_cache()
 
     def chat(
         self,

@@ -12,6 +12,8 @@ from glmjax.model.decoder import Decoder
 def load(
     model: str | os.PathLike[str] = "demo",
     *,
+    revision: str | None = None,
+    download_dir: str | os.PathLike[str] | None = None,
     sharding: str | os.PathLike[str] = "single",
     dtype: str = "auto",
     kernels: str = "auto",
@@ -24,6 +26,8 @@ def load(
 
     Args:
         model: a folder, a Hugging Face name, or a built-in toy: "demo" or "demo-flash".
+        revision: a branch, tag or commit of a model on Hugging Face.
+        download_dir: where such a model is kept, in place of Hugging Face's cache.
         sharding: "single", "tp4", "tp8", "tp8-ep8", "dp8-ep8", or the path of a sharding file.
         dtype: "bfloat16", or "float32" for exact mode. "auto" is float32 for the xla kernels on a CPU.
         kernels: "triton" or "xla". "auto" is triton on a GPU, unless `dtype` is float32.

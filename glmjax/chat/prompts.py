@@ -1,6 +1,7 @@
 """Text and conversations to token ids, for a checkpoint that may lack a tokenizer or a template."""
 
 import functools
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 from glmjax.chat.control import ChatPrompt
 from glmjax.chat.template import ChatTemplate
 from glmjax.chat.tokenizer import Tokenizer
-from glmjax.errors import ContextOverflow, InputError
+from glmjax.errors import ContextOverflow, InputError, located
 
 _EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 _NO_EFFORT = "none"
 _CHARACTERS_PER_TOKEN = 6  # more than most text has
 _TOKENS_AT_A_CUT = 256
+_PROBE = [{"role": "user", "content": "?"}]
 
 
 class UnknownEffort(InputError):
@@ -24,6 +26,17 @@ class Prompter:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self.tokenizer = Tokenizer(folder) if folder and (folder / "tokenizer.json").exists() else None
+        self._replacement: str | os.PathLike[str] | None = None
+        self._defaults: dict[str, Any] = {}
+
+    def customize(self, template: str | os.PathLike[str] | None, default_arguments: Mapping[str, Any] | None) -> None:
+        """Before any conversation is rendered. Both are tried at once, so that a mistake in them stops start-up."""
+        self._replacement, self._defaults = template, _given(default_arguments)
+        if template is not None:
+            self._template.render(_PROBE)
+        if self._defaults:
+            with located("default_chat_template_kwargs"):
+                self.render(_PROBE)
 
     def require_tokenizer(self) -> Tokenizer:
         if self.tokenizer is None:
@@ -56,7 +69,7 @@ class Prompter:
         template_arguments: Mapping[str, Any] | None = None,
     ) -> ChatPrompt:
         """For `encode`, as it is. An argument that is None counts as left out."""
-        arguments = {name: value for name, value in (template_arguments or {}).items() if value is not None}
+        arguments = self._defaults | _given(template_arguments)
         if taken := [name for name in ("self", "messages", "tools") if name in arguments]:
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}")
         self.check_effort(effort := arguments.pop("reasoning_effort", None))
@@ -81,7 +94,7 @@ class Prompter:
     @functools.cached_property
     def _known_efforts(self) -> list[str]:
         """GLM's templates take any other for the greatest."""
-        render = functools.partial(self._template.render, [{"role": "user", "content": "?"}])
+        render = functools.partial(self._template.render, _PROBE)
         *lower, greatest = _EFFORTS
         return [*(level for level in lower if render(reasoning_effort=level) != render()), greatest]
 
@@ -89,4 +102,8 @@ class Prompter:
     def _template(self) -> ChatTemplate:
         control = self.require_tokenizer().control
         assert self._folder is not None
-        return ChatTemplate(self._folder, control)
+        return ChatTemplate(self._folder, control, self._replacement)
+
+
+def _given(arguments: Mapping[str, Any] | None) -> dict[str, Any]:
+    return {name: value for name, value in (arguments or {}).items() if value is not None}

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
@@ -24,17 +25,25 @@ from glmjax.io.validation import Boolean, checked
 
 _NOT_ASCII = re.compile(f"[^\0-~{MARK}]")  # a mark has to reach the tokenizer
 _CUT = f"{MARK}cut{MARK * 2}"  # no marked text holds this
+_JINJA = re.compile(r"\{[{%]")
 
 
 class ChatTemplate:
     """`chat_template.jinja`, or failing that the `chat_template` of `tokenizer_config.json`."""
 
-    def __init__(self, folder: Path, control: ControlTokens) -> None:
+    def __init__(self, folder: Path, control: ControlTokens, replacement: str | os.PathLike[str] | None = None) -> None:
+        """A `replacement` is a file, or else a template itself."""
         # A model may write a call's tags as it reasons. They go back as it wrote them, and end nothing there.
         self._control, self._control_in_reasoning = control, control.without(CALL_TAGS)
         settings_path, template_path = folder / "tokenizer_config.json", folder / "chat_template.jinja"
         settings = read_json_object(settings_path) if settings_path.exists() else {}
-        if template_path.exists():
+        self._path: str | Path
+        if isinstance(replacement, str) and _JINJA.search(replacement):
+            self._path, source = "chat_template", replacement
+        elif replacement is not None:
+            self._path = Path(replacement).expanduser()
+            source = read_text(self._path)
+        elif template_path.exists():
             self._path, source = template_path, read_text(template_path)
         elif "chat_template" in settings:
             self._path, source = settings_path, settings["chat_template"]

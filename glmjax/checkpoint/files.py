@@ -70,6 +70,10 @@ def has_every_file(folder: Path) -> bool:
     return bool(paths := _shards(folder)) and all(path.exists() for path in paths)
 
 
+def shard_names(folder: Path) -> list[str]:
+    return sorted(path.name for path in _shards(folder))
+
+
 def _shards(folder: Path) -> dict[Path, set[str]]:
     """The files that should be there, each with the tensors that the index, if there is one, says it holds."""
     names_by_file: dict[str, set[str]] = {}

@@ -2,14 +2,17 @@
 
 import contextlib
 import errno
+import importlib.metadata
 import io
 import logging
 import os
 import sys
+from typing import Annotated
 
 import typer
 
 from glmjax.cli import bench, bench_serve, convert, doctor, evaluate, generate, plan, serve, tune
+from glmjax.cli.spellings import Command
 from glmjax.errors import InputError
 from glmjax.io.terminal import PrintableStream, printable
 
@@ -20,16 +23,29 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(generate.generate)
-app.command()(serve.serve)
-app.command("eval")(evaluate.evaluate)
-bench.app.command("serve")(bench_serve.bench_serve)
+app.command(cls=Command)(generate.generate)
+app.command(cls=Command)(serve.serve)
+app.command("eval", cls=Command)(evaluate.evaluate)
+bench.app.command("serve", cls=Command)(bench_serve.bench_serve)
 bench.app.command("compare")(bench_serve.bench_compare)
 app.add_typer(bench.app, name="bench")
-app.command()(plan.plan)
-app.command()(convert.convert)
-app.command()(doctor.doctor)
-app.command()(tune.tune)
+app.command(cls=Command)(plan.plan)
+app.command(cls=Command)(convert.convert)
+app.command(cls=Command)(doctor.doctor)
+app.command(cls=Command)(tune.tune)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"glmjax {importlib.metadata.version('glmjax')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

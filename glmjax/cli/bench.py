@@ -5,11 +5,12 @@ from typing import Annotated, Any
 from typer import Option, Typer
 
 from glmjax.cli.options import ENGINE_FLAGS, MODEL_FLAGS, SHAPE_FLAGS, engine_options, integer_list, with_flags
+from glmjax.cli.spellings import Command
 
 app = Typer(help="Measure speed.", no_args_is_help=True, rich_markup_mode=None)
 
 
-@app.command()
+@app.command(cls=Command)
 @with_flags("flags", {**MODEL_FLAGS, **SHAPE_FLAGS, "max_num_batched_tokens": ENGINE_FLAGS["max_num_batched_tokens"]})
 def step(
     flags: dict[str, Any],

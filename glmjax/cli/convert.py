@@ -2,12 +2,16 @@
 
 import logging
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from glmjax.cli.options import MODEL_FLAGS, with_flags
 
+
+@with_flags("hub_options", {name: MODEL_FLAGS[name] for name in ("revision", "download_dir")})
 def convert(
+    hub_options: dict[str, Any],
     output: Annotated[Path, Option(help="A new or empty folder.")],
     model: Annotated[str, Option(help="A folder, a Hugging Face name, or demo, a built-in toy.")] = "demo",
 ) -> None:
@@ -17,4 +21,4 @@ def convert(
 
     plugins.start_on_cpu()
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of features that this checkpoint does without
-    converting.convert(model, output.expanduser())
+    converting.convert(model, output.expanduser(), **hub_options)

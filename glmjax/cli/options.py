@@ -33,7 +33,8 @@ def flags_of(options: Any) -> dict[str, tuple[Any, Any]]:
     for field in (field for field in dataclasses.fields(options) if "help" in field.metadata):
         hint = hints[field.name]
         kind = hint if {hint, *get_args(hint)} & {int, float, bool} else str | None
-        names = (as_flag(field.name), field.metadata["short"]) if "short" in field.metadata else ()
+        long = as_flag(field.name) + f"/{as_flag(f'no_{field.name}')}" * (hint is bool)
+        names = (long, field.metadata["short"]) if "short" in field.metadata else ()
         flags[field.name] = _flag(kind, field.default, field.metadata["help"], *names)
     return flags
 
@@ -45,6 +46,7 @@ MODEL_FLAGS = {
     **{name: _ALL[name] for name in (*flags_of(ModelOptions), "gpu_memory_utilization") if name not in SHAPE_FLAGS},
 }
 ENGINE_FLAGS = {name: flag for name, flag in _ALL.items() if name not in MODEL_FLAGS | SHAPE_FLAGS}
+JSON_FLAGS = ("speculative_config", "default_chat_template_kwargs")
 SERVER_FLAGS: Flags = {
     "base_url": _flag(str | None, None, "Use this OpenAI-compatible server. --model then names one of its models."),
     "api_key": _flag(str | None, None, "The server's key.  [default: $OPENAI_API_KEY]"),
@@ -72,9 +74,11 @@ def with_flags(parameter: str, flags: Flags, build: Callable[..., Any] = dict) -
     return decorate
 
 
-def engine_options(model: str | None, speculative_config: str | None = None, **values: Any) -> EngineOptions:
-    config = None if speculative_config is None else parse_json_object("--speculative-config", speculative_config)
-    return EngineOptions(model="demo" if model is None else model, speculative_config=config, **values)
+def engine_options(model: str | None, **values: Any) -> EngineOptions:
+    objects = {
+        name: parse_json_object(as_flag(name), values[name]) for name in JSON_FLAGS if values.get(name) is not None
+    }
+    return EngineOptions(model="demo" if model is None else model, **values | objects)
 
 
 def integer_list(name: str, text: str) -> list[int]:

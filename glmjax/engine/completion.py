@@ -30,6 +30,7 @@ class Completion:
     error: str | None = None  # why, if that is "error": the model's output was not finite, or its grammar failed
     stop_string: str | None = None  # the one that ended it, if any did
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
+    scheduled_at: float | None = None  # when it first left the queue, by `time.monotonic`
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import logging
 import random
 import secrets
+import time
 from collections import abc
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -173,6 +174,7 @@ class Engine:
             if work.first:
                 sequence, request = work.sequence, self._requests[work.sequence]
                 output = request.writer.completion
+                output.scheduled_at = output.scheduled_at or time.monotonic()
                 self.runner.reset_state(sequence, request.distinct_prompt_ids, output.token_ids, request.sampler)
         return self.runner.run(step, deferred=deferred)
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from glmjax.errors import InputError
 from glmjax.io.validation import Count, Must, OnlyKeys, checked, flag, integer, positive
-from glmjax.loading.options import ModelOptions
+from glmjax.loading.options import Location, ModelOptions
 
 MAX_DRAFTS = 15
 _Share = Annotated[float, positive(1)]
@@ -23,17 +23,24 @@ class EngineOptions(ModelOptions):
     """The arguments of `glmjax.LLM`, where they are described."""
 
     gpu_memory_utilization: _Share | None = flag(None, "The share of each GPU to take.  [default: 0.9]")
-    max_model_len: Count | None = flag(None, "The most tokens of a prompt and its output.")
+    max_model_len: Count | None = flag(None, "The most tokens of a prompt and its output, such as 128K; or auto.")
     max_num_seqs: Count | None = flag(None, "The most sequences that run at once.")
     max_num_batched_tokens: Count | None = flag(None, "The most tokens of a step; longer prompts run in chunks.")
     num_gpu_blocks_override: Count | None = flag(None, "The number of 64-token cache pages.")
     enable_prefix_caching: bool = flag(True, "Share the pages of prompts that start alike.")
     state_cache_memory_bytes: Count | None = flag(None, "Memory on each GPU for Flash's state snapshots.")
     speculative_config: Mapping[str, Any] | None = flag(
-        None, 'For example {"method":"mtp","num_speculative_tokens":3}.'
+        None, 'For example {"method":"mtp","num_speculative_tokens":3}.', short="-sc"
+    )
+    chat_template: Location | None = flag(None, "A Jinja file, or a template itself, in place of the checkpoint's.")
+    default_chat_template_kwargs: Mapping[str, Any] | None = flag(
+        None, 'For conversations that do not set them, such as {"enable_thinking":false}.'
     )
 
     def __post_init__(self) -> None:
+        if isinstance(self.max_model_len, int | str) and self.max_model_len in (-1, "auto"):
+            object.__setattr__(self, "max_model_len", None)
+        checked(dict[str, Any] | None, self.default_chat_template_kwargs, "default_chat_template_kwargs")
         super().__post_init__()
         if self.state_cache_memory_bytes and not self.enable_prefix_caching:
             raise InputError("state_cache_memory_bytes is memory for the prefix cache, which is off")

@@ -23,6 +23,7 @@ class Setup:
         self.options, place = options, Sharding.one_rank if options.shape else Sharding.layout
         platform.start_jax(options.gpu_memory_utilization)
         self.declared, self._files, _, self.prompter = checkpoints.declare(options, place, mtp=options.drafts > 0)
+        self.prompter.customize(options.chat_template, options.default_chat_template_kwargs)
         free = hosts.from_each(platform.bytes_left_by_weights(self.declared))
         self.free_bytes: int | None = None if None in free else min(free)
         self.sizes = choose_sizes(self.declared, options, self.free_bytes)
@@ -35,7 +36,10 @@ class Setup:
             "model": str(folder.resolve() if options.model not in DEMOS and folder.is_dir() else options.model),
             # They differ as two sizes of step do, so a run may go on with the one that leaves more memory.
             "sharding": "tp8" if options.sharding == "tp8-heads" else options.sharding,
+            "revision": options.revision,
             "tensor_parallel_size": options.tensor_parallel_size,
+            "data_parallel_size": options.data_parallel_size,
+            "enable_expert_parallel": options.enable_expert_parallel or None,
             "dtype": str(runtime.backend.dtype),
             "kernels": runtime.backend.kernels,
             "kv_cache_dtype": str(runtime.cache_dtype),
@@ -43,6 +47,8 @@ class Setup:
             "fuse_shared_expert": None if options.fuse_shared_expert == "auto" else options.fuse_shared_expert,
             "max_model_len": options.max_model_len,
             "speculative_config": options.speculative_config,
+            "chat_template": options.chat_template,
+            "default_chat_template_kwargs": options.default_chat_template_kwargs,
         }
 
     def check(self, prompt: Sequence[int], params: SamplingParams) -> None:
@@ -66,7 +72,8 @@ class Setup:
         )
         self.sizes = choose_sizes(self.declared, options, self.free_bytes)
         hosts.require_alike("their prompts or sampling options", requests)
-        paths = {"model": "demo", "sharding": None, "tile_table": None}  # which may differ between hosts
+        # Paths may differ between hosts.
+        paths = dict.fromkeys(["model", "download_dir", "sharding", "tile_table", "chat_template"])
         runtime = self.declared.runtime
         tables = runtime.layout.splits, runtime.layout.quick, runtime.backend.tile_table.rules
         settings = self.sizes, self.declared.config, vars(options) | paths, tables

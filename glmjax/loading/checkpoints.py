@@ -5,7 +5,6 @@ A published shape takes the same way, with no files and random weights.
 
 import functools
 import logging
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -66,6 +65,9 @@ def survey(options: ModelOptions, architecture: str | None, place: Place, *, mtp
 
     With `mtp=None`, the draft layer is declared if the checkpoint has one.
     """
+    hub_options = [name for name in ("revision", "download_dir") if getattr(options, name) is not None]
+    if hub_options and not is_hub_name(options.model):
+        _log.warning("no effect, since the model does not come from Hugging Face: %s", ", ".join(hub_options))
     if options.shape is not None:
         config, sharding = synthetic.published_shape(options.shape, options.layers), choose_sharding(options)
         check_divides(sharding, config)
@@ -73,7 +75,7 @@ def survey(options: ModelOptions, architecture: str | None, place: Place, *, mtp
         runtime = choose_runtime(options, config, layout, GenerationDefaults(), config.vocab_size, architecture)
         return Survey(_as_published(config, runtime, bool(mtp)), None, Audit([], [], [], []), Prompter(None))
 
-    sharding, folder = choose_sharding(options), locate(options.model)
+    sharding, folder = choose_sharding(options), locate(options.model, options.revision, options.download_dir)
     config, defaults = read_config(folder), read_generation_defaults(folder)
     if mtp and not config.num_nextn_predict_layers:
         raise InputError(f"{folder} has no MTP layer to draft with: config.json gives no num_nextn_predict_layers")
@@ -84,7 +86,7 @@ def survey(options: ModelOptions, architecture: str | None, place: Place, *, mtp
 
     if architecture is None and is_hub_name(options.model):  # the config may be enough to refuse it
         platform.bytes_left_by_weights(_as_published(config, runtime, mtp=False))
-    files = _open_tensors(options.model, folder)
+    files = _open_tensors(options, folder)
     if mtp is None:
         draft_layer = f"{config.prefix}layers.{len(config.layers)}."
         mtp = config.num_nextn_predict_layers > 0 and any(name.startswith(draft_layer) for name in files.entries)
@@ -115,11 +117,11 @@ def _as_published(config: ModelConfig, runtime: Runtime, mtp: bool) -> Decoder:
     return Decoder(config, runtime, functools.partial(published_format, config, runtime.backend.fp8), mtp=mtp)
 
 
-def _open_tensors(model: str | os.PathLike[str], folder: Path) -> Tensors:
+def _open_tensors(options: ModelOptions, folder: Path) -> Tensors:
     if is_converted(folder):
         return ConvertedTensors(folder)
-    if is_hub_name(model) and not has_every_file(folder):
-        return HubTensors(str(model), folder)
+    if is_hub_name(options.model) and not has_every_file(folder):
+        return HubTensors(str(options.model), folder, options.download_dir)
     return TensorFiles(folder, allow_gaps=True)
 
 

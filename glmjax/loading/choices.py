@@ -23,8 +23,9 @@ _log = logging.getLogger(__name__)
 
 
 def choose_sharding(options: ModelOptions) -> Sharding:
-    if options.tensor_parallel_size is not None:
-        return Sharding.tensor_parallel(options.tensor_parallel_size)
+    tp, dp = options.tensor_parallel_size, options.data_parallel_size
+    if tp or dp:
+        return Sharding.of_sizes(tp or 1, dp or 1, expert_parallel=options.enable_expert_parallel)
     return Sharding.read(options.sharding or ("tp8" if options.shape else "single"))
 
 

@@ -6,19 +6,25 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from glmjax.errors import InputError
-from glmjax.io.validation import Count, Must, check_fields, flag
+from glmjax.io.validation import Boolean, Count, Must, check_fields, flag
 
 PTPC_INPUTS, PTPC_OUTPUT = ("qkv_proj", "f_a_proj", "g_a_proj"), "o_proj"
 _Fusion = Annotated[str, Must("auto, on or off", lambda choice: choice in ("auto", "on", "off"))]
+_Revision = Annotated[str, Must("a branch, tag or commit", lambda name: isinstance(name, str) and name.strip())]
+Location = Annotated[str | os.PathLike[str], Must("a path", lambda path: isinstance(path, str | os.PathLike) and path)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
-    """The arguments of `glmjax.load`, where they are described, and three more for the engine and for benchmarks."""
+    """The arguments of `glmjax.load`, where they are described, and some more for the engine and for benchmarks."""
 
     model: str | os.PathLike[str] = "demo"
+    revision: _Revision | None = flag(None, "A branch, tag or commit of a model on Hugging Face.")
+    download_dir: Location | None = flag(None, "Where such a model is kept, in place of Hugging Face's cache.")
     sharding: str | os.PathLike[str] | None = flag(None, "single, tp4, tp8, tp8-ep8, dp8-ep8, or a sharding file.")
     tensor_parallel_size: Count | None = flag(None, "In place of --sharding.", short="-tp")
+    data_parallel_size: Count | None = flag(None, "Ranks, each of --tensor-parallel-size devices.", short="-dp")
+    enable_expert_parallel: Boolean = flag(False, "Keep experts whole, and share them among all devices.", short="-ep")
     dtype: str = flag("auto", "bfloat16, or float32 for exact mode (the default on a CPU).")
     kernels: str = flag("auto", "triton (the default on a GPU), pallas, or xla for the plain JAX reference.")
     kv_cache_dtype: str = flag("auto", "bfloat16 or fp8. By default it follows --dtype.")
@@ -32,8 +38,11 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         check_fields(self)
-        if self.sharding is not None and self.tensor_parallel_size is not None:
-            raise InputError("give either sharding or tensor_parallel_size, not both")
+        for name in ("tensor_parallel_size", "data_parallel_size", "enable_expert_parallel"):
+            if self.sharding is not None and getattr(self, name):
+                raise InputError(f"give either sharding or {name}, not both")
+        if self.enable_expert_parallel and (self.tensor_parallel_size or 1) * (self.data_parallel_size or 1) == 1:
+            raise InputError("enable_expert_parallel needs a tensor_parallel_size or a data_parallel_size above 1")
         if self.shape is not None and self.model != "demo":
             raise InputError("give either --model or --shape, not both")
         if self.shape is None and self.layers is not None:

@@ -46,9 +46,19 @@ class Sharding:
     quick: QuickAllReduce | None = None
 
     @classmethod
-    def tensor_parallel(cls, devices: int) -> "Sharding":
-        axes: tuple[FileAxis, ...] = (*_TENSOR_AXES, "prompt_tokens") if devices >= 8 else _TENSOR_AXES
-        return cls(f"tp{devices}", {"tp": devices}, dict.fromkeys(axes, ("tp",)))
+    def of_sizes(cls, tp: int, dp: int = 1, *, expert_parallel: bool = False) -> "Sharding":
+        """As in vLLM: `dp` ranks of `tp` devices each, with the experts over all devices, whole or split by width."""
+        mesh = {"tp": tp} if dp == 1 else {"dp": dp} if tp == 1 else {"dp": dp, "tp": tp}
+        splits: dict[FileAxis, tuple[str, ...]] = {"sequences": ("dp",)} if dp > 1 else {}
+        for axis in _TENSOR_AXES:
+            if axis == "expert_mlp":
+                splits["experts" if expert_parallel else axis] = tuple(mesh)
+            elif "tp" in mesh:
+                splits[axis] = ("tp",)
+        if dp == 1 and tp >= 8:
+            splits["prompt_tokens"] = ("tp",)
+        name = "-".join(f"{axis}{size}" for axis, size in mesh.items()) + f"-ep{dp * tp}" * expert_parallel
+        return cls(name, mesh, splits)
 
     @classmethod
     def read(cls, name_or_path: str | os.PathLike[str]) -> "Sharding":

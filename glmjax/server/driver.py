@@ -54,6 +54,8 @@ class Job:
 class _Choice:
     job: Job
     index: int
+    queued: float
+    first_step: float = 0
     last_step: float | None = None
 
 
@@ -97,11 +99,17 @@ class Driver:
             self._jobs.add(job)
             self._unfinished += job.size
             self._held_tokens += job.prompt_tokens
-            self._commands.put(functools.partial(self._submit, job))
+            self._commands.put(functools.partial(self._submit, job, time.monotonic()))
         try:
             yield
         finally:
             self._commands.put(functools.partial(self._cancel, job))
+
+    def reset_prefix_cache(self) -> None:
+        """Happens between two steps, and before any job that comes after this call."""
+        self.check_health()
+        self._commands.put(self._engine.scheduler.reset_prefix_cache)
+        _log.info("the prefix cache is reset")
 
     def drain(self) -> None:
         """Refuses new jobs from now on, and lets `run` return after the others."""
@@ -136,9 +144,9 @@ class Driver:
             return False
         return True
 
-    def _submit(self, job: Job) -> None:
+    def _submit(self, job: Job, queued: float) -> None:
         job.completions = self._engine.enqueue(job.choices, next(self._numbers))
-        self._choices.update((each, _Choice(job, index)) for index, each in enumerate(job.completions))
+        self._choices.update((each, _Choice(job, index, queued)) for index, each in enumerate(job.completions))
 
     def _cancel(self, job: Job) -> None:
         for completion in job.completions:
@@ -154,12 +162,15 @@ class Driver:
         for delta in deltas:
             choice = self._choices[delta.completion]
             if choice.last_step is None:
+                choice.first_step = now
                 self.metrics.first_token.observe(now - choice.job.arrival)
             else:
                 self.metrics.between_tokens.observe(now - choice.last_step)
             choice.last_step = now
             if delta.finish_reason:
                 self.metrics.end_to_end.observe(now - choice.job.arrival)
+                assert delta.completion.scheduled_at is not None
+                self.metrics.observe_phases(choice.queued, delta.completion.scheduled_at, choice.first_step, now)
                 self._retire(delta.completion, delta.finish_reason)
             if delta.finish_reason or choice.job.every_step:
                 results.append((choice.job, (choice.index, delta)))

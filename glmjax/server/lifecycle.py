@@ -15,10 +15,13 @@ from glmjax.engine.setup import Setup
 from glmjax.server.app import build_app
 from glmjax.server.driver import Driver
 from glmjax.server.http.connections import Connections, HttpServer
+from glmjax.server.http.cors import with_cors
 from glmjax.server.http.listener import url_of
+from glmjax.server.http.request_log import RequestLog
 from glmjax.server.metrics import Metrics
 from glmjax.server.options import ServerOptions
 from glmjax.server.routes import Routes
+from glmjax.server.throughput import log_throughput
 
 _log = logging.getLogger(__name__)
 _SECONDS_TO_FLUSH = 30  # for slow clients to read finished replies
@@ -36,7 +39,8 @@ class Server:
         self._driver = Driver(Metrics(options.served_model_name), setup.sizes.concurrency + options.max_num_queued_seqs)
         connections = Connections()
         app = build_app(Routes(setup, self._driver, options, connections), options.api_key)
-        self._http, self._http_failed = HttpServer(app, connections), False
+        self._http = HttpServer(RequestLog(with_cors(app, options.allowed_origins)), connections)
+        self._http_failed, self._ended = False, threading.Event()
 
     def run(self) -> bool:
         """Returns True once drained, and False as soon as the open requests have been told of a failure."""
@@ -52,6 +56,8 @@ class Server:
                 gc.collect()
                 gc.freeze()  # a large request sets off full collections, which stop all threads
             self._driver.open(engine)
+            if not self._options.disable_log_stats:
+                threading.Thread(target=log_throughput, args=(engine, self._ended), name="stats", daemon=True).start()
             access = "with an API key" if self._options.api_key else "without an API key"
             _log.info("serving %s at %s, %s", self._options.served_model_name, url_of(self._listener), access)
             drained = self._driver.run() and not self._http_failed
@@ -59,6 +65,7 @@ class Server:
                 faulthandler.dump_traceback_later(_SECONDS_TO_FLUSH + _SECONDS_TO_EXIT, exit=True)
             return drained
         finally:
+            self._ended.set()
             self._http.should_exit = True
             http_thread.join(_SECONDS_TO_FLUSH)
             gc.unfreeze()  # or JAX reports its objects as leaked at exit

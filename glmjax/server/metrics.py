@@ -18,10 +18,20 @@ class Metrics(Collector):
         self.first_token = self._histogram("time_to_first_token", "From a request's arrival to its first token.")
         self.between_tokens = self._histogram("inter_token_latency", "Between two steps of a sequence.")
         self.end_to_end = self._histogram("e2e_request_latency", "From a request's arrival to its last token.")
+        self._queue = self._histogram("request_queue_time", "From joining the queue to first being scheduled.")
+        self._prefill = self._histogram("request_prefill_time", "From first being scheduled to the first token.")
+        self._decode = self._histogram("request_decode_time", "From the first token to the last.")
+        self._inference = self._histogram("request_inference_time", "From first being scheduled to the last token.")
         ended = Counter(
             "vllm:request_success", "Sequences that have ended.", [_LABEL, "finished_reason"], registry=self.registry
         )
         self.ended = {reason: ended.labels(model_name, reason) for reason in ("stop", "length", "abort", "error")}
+
+    def observe_phases(self, queued: float, scheduled: float, first_token: float, last_token: float) -> None:
+        self._queue.observe(scheduled - queued)
+        self._prefill.observe(first_token - scheduled)
+        self._decode.observe(last_token - first_token)
+        self._inference.observe(last_token - scheduled)
 
     def watch(self, engine: Engine) -> None:
         self._engine = engine

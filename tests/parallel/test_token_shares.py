@@ -70,6 +70,7 @@ def test_refusals(rest, message, tmp_path):
         glmjax.load(DATA / "tiny-bf16", sharding=written(tmp_path, f"format_version: 1\nmesh: {{tp: 8}}\n{rest}"))
 
 
-@pytest.mark.parametrize("devices", [4, 8])
-def test_a_tensor_parallel_size_is_the_bundled_file(devices):
-    assert Sharding.tensor_parallel(devices).splits == Sharding.read(f"tp{devices}").splits
+@pytest.mark.parametrize(("tp", "dp", "whole"), [(4, 1, False), (8, 1, False), (8, 1, True), (1, 8, True)])
+def test_parallel_sizes_give_the_bundled_file_of_that_name(tp, dp, whole):
+    sharding = Sharding.of_sizes(tp, dp, expert_parallel=whole)
+    assert sharding == Sharding.read(sharding.name)

@@ -146,6 +146,7 @@ class ScriptedEngine:
         script, deltas = [*self.prompter.encode(self.reply), END], []
         for completion, writer in list(self.writers.items()):
             if (done := len(completion.token_ids)) != self.stall_at:
+                completion.scheduled_at = completion.scheduled_at or time.monotonic()
                 logprob = float("nan" if done == 2 and POISON in completion.prompt_token_ids else -0.5)
                 deltas.append(writer.extend([script[done % len(script)]], [logprob], [[(1, float("-inf"))]]))
                 if completion.finish_reason:

@@ -53,6 +53,11 @@ class PagePool:
                 self._free[page] = None
                 self._free.move_to_end(page, last=page in self._digest_of)
 
+    def forget_all(self) -> None:
+        """Empties the prefix cache. Sequences keep the pages that they hold."""
+        self._page_of.clear()
+        self._digest_of.clear()
+
     def _forget(self, page: int) -> None:
         if page in self._digest_of:
             del self._page_of[self._digest_of.pop(page)]
@@ -78,3 +83,6 @@ class Snapshots:
 
     def forget(self, digests: Iterable[bytes]) -> None:
         self._free += [self._index_of.pop(digest) for digest in digests if digest in self._index_of]
+
+    def forget_all(self) -> None:
+        self.forget(list(self._index_of))

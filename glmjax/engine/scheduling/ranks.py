@@ -40,6 +40,10 @@ class Ranks:
     def schedule(self) -> list[Work]:
         return [work for scheduler in self._schedulers for work in scheduler.schedule()]
 
+    def reset_prefix_cache(self) -> None:
+        for scheduler in self._schedulers:
+            scheduler.reset_prefix_cache()
+
     def record(self, sequence: Sequence, tokens: list[int]) -> None:
         self._schedulers[sequence.rank].record(sequence, tokens)
 

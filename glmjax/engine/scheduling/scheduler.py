@@ -127,6 +127,14 @@ class Scheduler:
         else:
             self._release(sequence, spoiled=spoiled)
 
+    def reset_prefix_cache(self) -> None:
+        """Running sequences go on, but offer no more pages or snapshots: nothing could find them without the first."""
+        self.pool.forget_all()
+        if self._snapshots:
+            self._snapshots.forget_all()
+        for sequence in self.running:
+            sequence.published, sequence.stops = self._pages_for(sequence.max_length), []
+
     def _release(self, sequence: Sequence, *, spoiled: bool = False) -> None:
         self.running.remove(sequence)
         self.pool.release(sequence.pages, spoiled=spoiled)

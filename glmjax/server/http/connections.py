@@ -177,6 +177,7 @@ class _Connection(H11Protocol):
     def _refuse(self, error: ApiError) -> None:
         """Answers a request that is still arriving, unless that has been done. To the routes, its client has left."""
         if self.conn.our_state in (h11.IDLE, h11.SEND_RESPONSE):
+            _log.warning("a request that was still arriving got %d: %s", error.status, error)
             body = error.body_for(self.scope["path"] if self.scope else "")
             response, reason = json_response(body, headers={"Connection": "close"}), HTTPStatus(error.status)
             head = h11.Response(status_code=error.status, headers=response.raw_headers, reason=reason.phrase)

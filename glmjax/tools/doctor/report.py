@@ -60,7 +60,8 @@ def write_report(options: EngineOptions, path: Path) -> bool:
 def anonymous(text: str, options: EngineOptions) -> str:
     """Other programs' last words may hold anything, so this goes by the text and not by where it came from."""
     secrets = [value for name, value in os.environ.items() if _SECRET.search(name) and len(value) >= 8]
-    files = [os.fspath(each) for each in (options.model, options.sharding, options.tile_table) if each]
+    paths = options.model, options.download_dir, options.sharding, options.tile_table
+    files = [os.fspath(each) for each in paths if each]
     files = [each for each in files if Path(each).name]  # "." has none
     for private, public in [*((each, "<secret>") for each in secrets), *((each, Path(each).name) for each in files)]:
         text = text.replace(private, public)
