@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 from unittest import mock
 
@@ -6,7 +7,7 @@ from huggingface_hub import errors
 from huggingface_hub.utils import filter_repo_objects
 
 import glmjax
-from glmjax.checkpoint.locate import download_weights, locate
+from glmjax.checkpoint.locate import HubTensors, download_weights, locate
 from glmjax.errors import InputError
 
 SMALL = ["config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
@@ -65,10 +66,21 @@ def test_only_the_needed_files_are_downloaded(download):
         assert list(filter_repo_objects(SMALL + WEIGHTS + UNNEEDED, **patterns)) == expected
 
 
+def test_the_headers_of_the_files_that_the_index_names_are_fetched(download, tmp_path):
+    index = {"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}
+    (tmp_path / WEIGHTS[0]).write_text(json.dumps(index))
+    download.return_value = str(tmp_path)
+    headers = {file: mock.Mock(tensors={name: mock.Mock(shape=[1])}) for name, file in index["weight_map"].items()}
+    with mock.patch("huggingface_hub.parse_safetensors_file_metadata", lambda _, file, revision: headers[file]):
+        entries = HubTensors("someone/glm", tmp_path, None).entries
+    assert {name: entry.path.name for name, entry in entries.items()} == index["weight_map"]
+
+
 @pytest.mark.parametrize(
     ("error", "cause"),
     [
         (errors.RepositoryNotFoundError("404", response=mock.MagicMock()), "is neither a folder nor a model"),
+        (errors.RevisionNotFoundError("404", response=mock.MagicMock()), "has no such revision"),
         (errors.GatedRepoError("403", response=mock.MagicMock()), "is gated"),
         (errors.LocalEntryNotFoundError("No connection.\nMore advice."), r"failed: No connection\.$"),
         (OSError(28, "No space left on device"), "No space left on device"),

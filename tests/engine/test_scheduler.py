@@ -117,6 +117,8 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(
         if live and rng.random() < 0.02:
             scheduler.remove(cancelled := live.pop(rng.randrange(len(live))))
             expected[cancelled] = expected[cancelled][: len(cancelled.tokens)]
+        if rng.random() < 0.02:
+            scheduler.reset_prefix_cache()
         step = scheduler.schedule()
         assert sum(work.count for work in step) <= budget
         assert len({work.sequence.state_index for work in step}) == len(step)
@@ -133,6 +135,24 @@ def test_any_traffic_gives_each_request_its_own_tokens_and_leaks_no_page(
             break
     assert [sequence.tokens for sequence in expected] == list(expected.values())
     assert scheduler.pool.free == pages
+
+
+def test_a_reset_empties_every_ranks_prefix_cache_and_spares_running_sequences():
+    schedulers = [make_scheduler(pages=20, snapshots=2) for _ in range(2)]
+    ranks, prompt = Ranks(schedulers), [1] * (3 * PAGE + 1)
+
+    def reused_tokens():
+        for scheduler in schedulers:
+            scheduler.add(Sequence(prompt, 40))
+        ranks.schedule()
+        return [scheduler.running[-1].reused_tokens for scheduler in schedulers]
+
+    assert (reused_tokens(), reused_tokens()) == ([0, 0], [3 * PAGE] * 2)
+    held = [list(sequence.pages) for sequence in ranks.running]
+    ranks.reset_prefix_cache()
+    assert [sequence.pages for sequence in ranks.running] == held
+    assert [scheduler._snapshots.longest(ranks.digests(prompt)) for scheduler in schedulers] == [0, 0]
+    assert (reused_tokens(), reused_tokens()) == ([0, 0], [3 * PAGE] * 2)
 
 
 def test_prompt_chunks_run_beside_decoding():

@@ -176,7 +176,7 @@ def test_weights_that_cannot_fit_are_refused(tmp_path, nothing_is_read):
 
 def test_a_hub_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(monkeypatch):
     folder = published("GLM-5.3")
-    monkeypatch.setattr(checkpoints, "locate", lambda _: folder)
+    monkeypatch.setattr(checkpoints, "locate", lambda *_: folder)
     monkeypatch.setattr(checkpoints, "HubTensors", lambda *_: pytest.fail("the hub was asked for its tensors"))
     with pytest.raises(InputError, match="the weights take 745"):
         glmjax.load("zai-org/GLM-5.3")

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 
 from tests.support.servers import ScriptedEngine, serving
@@ -19,3 +21,12 @@ def engine(scripted):
 @pytest.fixture
 def client(scripted, engine):
     return scripted[1]
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    """What glmjax logs, whatever an earlier command has made of its logger."""
+    monkeypatch.setattr(logging.getLogger("glmjax"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("glmjax"), "propagate", False)
+    with caplog.at_level("INFO", "glmjax"):
+        yield caplog

@@ -8,6 +8,7 @@ import time
 from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
@@ -104,6 +105,7 @@ class ScriptedEngine:
         self.prompter, self.sizes, self.totals = Prompter(folder), Sizes(1024, 2, 64, 0, 16), Totals()
         self.writers, self.submitted, self.warm = {}, [], threading.Event()
         self.scheduler = SimpleNamespace(running=self.writers, waiting=[], preemptions=0, pages_in_use=0.25)
+        self.scheduler.reset_prefix_cache = Mock()
         self.runner = SimpleNamespace(warm_up=lambda: self.warm.wait(PATIENCE))
         self.warm.set()
         self.reset()

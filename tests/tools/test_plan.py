@@ -8,7 +8,7 @@ import huggingface_hub
 import jax
 import numpy as np
 import pytest
-from huggingface_hub.utils import SafetensorsFileMetadata, SafetensorsRepoMetadata, TensorInfo, filter_repo_objects
+from huggingface_hub.utils import SafetensorsFileMetadata, TensorInfo, filter_repo_objects
 
 from glmjax import InputError, load
 from glmjax.checkpoint.files import TensorFiles
@@ -185,30 +185,42 @@ def hub(monkeypatch, tmp_path):
     source, snapshot = DATA / "tiny-fp8", tmp_path / "c0ffee"
     snapshot.mkdir()
 
-    def download(name, revision="c0ffee", **patterns):
+    def download(name, revision, cache_dir, **patterns):
         for file in filter_repo_objects([path.name for path in source.iterdir()], **patterns):
-            shutil.copyfile(source / file, tmp_path / revision / file)
+            shutil.copyfile(source / file, snapshot / file)
         return str(snapshot)
 
     tensors = TensorFiles(source).entries
     described = {name: TensorInfo(t.dtype, list(t.shape), (t.start, t.end)) for name, t in tensors.items()}
-    headers = SafetensorsRepoMetadata(None, False, {}, {"model.safetensors": SafetensorsFileMetadata({}, described)})
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    spy = mock.create_autospec(huggingface_hub.get_safetensors_metadata, return_value=headers)
-    monkeypatch.setattr(huggingface_hub, "get_safetensors_metadata", spy)
+    headers = SafetensorsFileMetadata({}, described)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=download))
+    spy = mock.create_autospec(huggingface_hub.parse_safetensors_file_metadata, return_value=headers)
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", spy)
     return snapshot
 
 
 def test_a_hub_model_is_planned_from_its_headers_alone(hub):
     result = plan("someone/glm", sharding="tp8")
     assert result == plan(DATA / "tiny-fp8", sharding="tp8")
-    huggingface_hub.get_safetensors_metadata.assert_called_once_with("someone/glm", revision="c0ffee")
+    huggingface_hub.parse_safetensors_file_metadata.assert_called_once_with(
+        "someone/glm", "model.safetensors", revision="c0ffee"
+    )
     rank = checkpoints.declare_one_rank(ModelOptions(model="someone/glm", sharding="tp8"), "gfx950")
     assert sum(spec.nbytes for spec in jax.tree.leaves(rank)) == result.weight_bytes_per_device
     assert not list(hub.glob("*.safetensors"))
-    huggingface_hub.get_safetensors_metadata.side_effect = TimeoutError("no answer")
+    huggingface_hub.parse_safetensors_file_metadata.side_effect = TimeoutError("no answer")
     with pytest.raises(InputError, match=r"someone/glm .* failed: no answer"):
         plan("someone/glm")
+
+
+def test_the_revision_and_the_download_folder_reach_every_hub_call(hub, tmp_path):
+    options = ModelOptions(model="someone/glm", revision="v2", download_dir=str(tmp_path))
+    checkpoints.declare(options).files.fetched()
+    calls = [
+        (call.kwargs["revision"], call.kwargs["cache_dir"]) for call in huggingface_hub.snapshot_download.mock_calls
+    ]
+    assert calls == [("v2", tmp_path), ("c0ffee", tmp_path), ("c0ffee", tmp_path)]  # v2's commit, once that is known
+    assert huggingface_hub.parse_safetensors_file_metadata.call_args.kwargs == {"revision": "c0ffee"}
 
 
 def test_a_hub_model_is_downloaded_after_the_checks_and_then_needs_no_headers(hub):
@@ -217,4 +229,4 @@ def test_a_hub_model_is_downloaded_after_the_checks_and_then_needs_no_headers(hu
     head = checkpoints.read_weights(declared, files).lm_head.weight.get_value()
     assert np.asarray(head).tobytes() == read_tensors(hub)["lm_head.weight"].tobytes()
     assert plan("someone/glm").loads
-    huggingface_hub.get_safetensors_metadata.assert_called_once()
+    huggingface_hub.parse_safetensors_file_metadata.assert_called_once()
