@@ -68,7 +68,7 @@ class HubTensors(Tensors):
         super().__init__(snapshot)
         self._name, self._download_dir, commit = name, download_dir, snapshot.name
         # The hub's one call for all headers would put the index in its own cache, whatever `download_dir` is.
-        has_index = (_download(name, [_INDEX_FILE], commit, download_dir) / _INDEX_FILE).exists()
+        has_index = (_download(name, [*SMALL_FILES, _INDEX_FILE], commit, download_dir) / _INDEX_FILE).exists()
         files = shard_names(snapshot) if has_index else [_SINGLE_FILE]
         with _hub_errors(name), ThreadPoolExecutor(_HEADERS_AT_ONCE) as threads:
             headers = list(

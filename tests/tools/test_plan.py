@@ -191,10 +191,15 @@ def hub(monkeypatch, tmp_path):
         return str(snapshot)
 
     tensors = TensorFiles(source).entries
-    described = {name: TensorInfo(t.dtype, list(t.shape), (t.start, t.end)) for name, t in tensors.items()}
-    headers = SafetensorsFileMetadata({}, described)
+
+    def header(name, file, revision):
+        held = {key: t for key, t in tensors.items() if t.path.name == file}
+        return SafetensorsFileMetadata(
+            {}, {key: TensorInfo(t.dtype, list(t.shape), (t.start, t.end)) for key, t in held.items()}
+        )
+
     monkeypatch.setattr(huggingface_hub, "snapshot_download", mock.Mock(side_effect=download))
-    spy = mock.create_autospec(huggingface_hub.parse_safetensors_file_metadata, return_value=headers)
+    spy = mock.create_autospec(huggingface_hub.parse_safetensors_file_metadata, side_effect=header)
     monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", spy)
     return snapshot
 
@@ -202,9 +207,9 @@ def hub(monkeypatch, tmp_path):
 def test_a_hub_model_is_planned_from_its_headers_alone(hub):
     result = plan("someone/glm", sharding="tp8")
     assert result == plan(DATA / "tiny-fp8", sharding="tp8")
-    huggingface_hub.parse_safetensors_file_metadata.assert_called_once_with(
-        "someone/glm", "model.safetensors", revision="c0ffee"
-    )
+    shards = sorted(path.name for path in (DATA / "tiny-fp8").glob("*.safetensors"))
+    asked = sorted(huggingface_hub.parse_safetensors_file_metadata.mock_calls, key=str)
+    assert asked == [mock.call("someone/glm", shard, revision="c0ffee") for shard in shards]
     rank = checkpoints.declare_one_rank(ModelOptions(model="someone/glm", sharding="tp8"), "gfx950")
     assert sum(spec.nbytes for spec in jax.tree.leaves(rank)) == result.weight_bytes_per_device
     assert not list(hub.glob("*.safetensors"))
@@ -229,4 +234,4 @@ def test_a_hub_model_is_downloaded_after_the_checks_and_then_needs_no_headers(hu
     head = checkpoints.read_weights(declared, files).lm_head.weight.get_value()
     assert np.asarray(head).tobytes() == read_tensors(hub)["lm_head.weight"].tobytes()
     assert plan("someone/glm").loads
-    huggingface_hub.parse_safetensors_file_metadata.assert_called_once()
+    assert huggingface_hub.parse_safetensors_file_metadata.call_count == 2  # once for each file
