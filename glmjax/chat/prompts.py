@@ -69,7 +69,13 @@ class Prompter:
         template_arguments: Mapping[str, Any] | None = None,
     ) -> ChatPrompt:
         """For `encode`, as it is. An argument that is None counts as left out."""
-        arguments = self._defaults | _given(template_arguments)
+        given, defaults = _given(template_arguments), dict(self._defaults)
+        # Either of these can turn reasoning off, and a default must not do so against the other.
+        if "reasoning_effort" in given:
+            defaults.pop("enable_thinking", None)
+        if "enable_thinking" in given and defaults.get("reasoning_effort") == _NO_EFFORT:
+            del defaults["reasoning_effort"]
+        arguments = defaults | given
         if taken := [name for name in ("self", "messages", "tools") if name in arguments]:
             raise InputError(f"chat_template_kwargs cannot set {taken[0]}")
         self.check_effort(effort := arguments.pop("reasoning_effort", None))

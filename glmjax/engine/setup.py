@@ -47,7 +47,7 @@ class Setup:
             "fuse_shared_expert": None if options.fuse_shared_expert == "auto" else options.fuse_shared_expert,
             "max_model_len": options.max_model_len,
             "speculative_config": options.speculative_config,
-            "chat_template": options.chat_template,
+            "chat_template": options.chat_template and str(options.chat_template),
             "default_chat_template_kwargs": options.default_chat_template_kwargs,
         }
 

@@ -8,6 +8,7 @@ from starlette.requests import ClientDisconnect
 
 from glmjax.errors import ContextOverflow, InputError
 from glmjax.server.errors import ApiError, OverflowApiError
+from glmjax.server.http.request_log import check_request_id
 from glmjax.server.http.wire import json_response
 from glmjax.server.routes import Routes
 
@@ -32,8 +33,9 @@ def build_app(routes: Routes, api_key: str | None) -> FastAPI:
     guarded.get("/v1/models/{name:path}")(routes.model)
     guarded.post("/tokenize")(routes.tokenize)
     guarded.post("/detokenize")(routes.detokenize)
+    guarded.post("/reset_prefix_cache")(routes.reset_prefix_cache)
 
-    app = FastAPI(openapi_url=None)
+    app = FastAPI(openapi_url=None, dependencies=[Depends(check_request_id)])
     app.include_router(guarded)
     app.get("/health")(routes.health)
     app.get("/metrics")(routes.metrics)

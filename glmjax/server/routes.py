@@ -91,11 +91,15 @@ class Routes:
         return await self._intake.run(request, answer)
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._card(self._options.served_model_name)]})
+        return json_response({"object": "list", "data": [*map(self._card, self._options.model_names)]})
 
     async def model(self, name: str) -> Response:
         self._check_model(name)
         return json_response(self._card(name))
+
+    async def reset_prefix_cache(self) -> Response:
+        self._driver.reset_prefix_cache()
+        return json_response({"success": True})
 
     async def health(self) -> Response:
         self._driver.check_health()
@@ -138,5 +142,6 @@ class Routes:
         return fields
 
     def _check_model(self, name: str | None) -> None:
-        if name not in (None, served := self._options.served_model_name):
-            raise ApiError(404, f"the model {name!r} does not exist; this server has {served!r}", "model")
+        if name not in (None, *self._options.model_names):
+            served = ", ".join(map(repr, self._options.model_names))
+            raise ApiError(404, f"the model {name!r} does not exist; this server has {served}", "model")

@@ -18,6 +18,15 @@ def test_a_conversations_own_arguments_come_before_the_defaults(tmp_path, as_fil
     assert rendered == ["calm: Hello", "calm: Hello", "glad: Hello"]
 
 
+@pytest.mark.parametrize("off", [{"enable_thinking": False}, {"reasoning_effort": "none"}])
+@pytest.mark.parametrize("on", [{"enable_thinking": True}, {"reasoning_effort": "high"}])
+def test_a_conversation_can_ask_for_the_reasoning_that_a_default_turns_off(off, on):
+    prompter = Prompter(DEMO)
+    prompter.customize(None, off)
+    assert prompter.render(HELLO).endswith("</think>")
+    assert prompter.render(HELLO, None, on).endswith("<think>")
+
+
 @pytest.mark.parametrize(
     ("template", "defaults", "cause"),
     [

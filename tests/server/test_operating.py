@@ -44,6 +44,7 @@ def test_a_bad_request_id_is_refused_and_never_repeated(client, log, sent):
         (CHAT, {"messages": "private"}, "messages must be"),
         (CHAT, asking(temperature=["private"]), "temperature must be"),
         (CHAT, asking(model="private"), "404: the model"),
+        ("/v1/messages", {"max_tokens": 9, "messages": [{"role": "private", "content": "a"}]}, "role"),
         (TEXT, {"prompt": [1, "private"]}, "prompt"),
         ("/a%0Ab%1B%E2%80%A8?key=private", {}, "/a\\nb\\x1b\\u2028 got 404"),
     ],
