@@ -75,10 +75,10 @@ def with_flags(parameter: str, flags: Flags, build: Callable[..., Any] = dict) -
 
 
 def engine_options(model: str | None, **values: Any) -> EngineOptions:
-    objects = {
+    values |= {
         name: parse_json_object(as_flag(name), values[name]) for name in JSON_FLAGS if values.get(name) is not None
     }
-    return EngineOptions(model="demo" if model is None else model, **values | objects)
+    return EngineOptions(model="demo" if model is None else model, **values)
 
 
 def integer_list(name: str, text: str) -> list[int]:
