@@ -112,7 +112,7 @@ def test_a_list_of_prompts_is_refused_at_the_one_that_passes_the_limit(roomy, mo
     assert refusal(response) == "prompt has 2000 tokens in its first 4 prompts; the limit is 1500"
 
 
-@pytest.mark.parametrize("field", [{"model": "a" * 9999}, {"tool_choice": {"type": "a" * 9999}}, {"stop": [1] * 9999}])
+@pytest.mark.parametrize("field", [{"model": "a" * 9999}, {"cache_salt": "a" * 9999}, {"stop": [1] * 9999}])
 def test_an_error_does_not_quote_a_long_value_in_full(roomy, field):
     response = roomy.post(TEXT, json={"prompt": "a"} | field)
     assert response.is_client_error and len(response.content) < 2200
