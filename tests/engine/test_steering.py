@@ -124,12 +124,26 @@ def test_a_grammar_that_fails_ends_only_its_own_request():
     assert other.text.endswith("The sum is 623.") and not engine.busy
 
 
-@pytest.mark.parametrize("sharding", ["dp8-ep8", "tp4"])
-def test_sharding_changes_no_constrained_token(sharding):
-    plain, prompter = demo_engine(0)
-    sizes = {"max_model_len": 380, "max_num_seqs": 2, "max_num_batched_tokens": 64}
-    speculation = {"method": "mtp", "num_speculative_tokens": 2}
-    options = EngineOptions(model="demo", sharding=sharding, dtype="float32", speculative_config=speculation, **sizes)
-    requests = [request for request, *_ in random_requests(prompter, 8)]
-    requests.append(asking(prompter, logit_bias={700: 100}, max_tokens=4))
-    assert tokens_of(replies(Setup(options).start(), requests)) == tokens_of(replies(plain, requests))
+@pytest.mark.parametrize(("model", "sharding"), [("demo-flash", None), ("demo", "dp8-ep8"), ("demo", "tp4")])
+def test_deferring_changes_no_state_and_masks_reach_their_own_rows(model, sharding):
+    sizes = {"max_model_len": 380, "max_num_seqs": 1, "max_num_batched_tokens": 64}
+    speculation = {"method": "mtp", "num_speculative_tokens": 1}
+    setup = Setup(
+        EngineOptions(model=model, sharding=sharding, dtype="float32", speculative_config=speculation, **sizes)
+    )
+    engine, prompter, question = setup.start(), setup.prompter, "Please add these. " * 10 + "What is 348 + 275?"
+
+    def run(**options):
+        accepted = engine.totals.accepted_drafts
+        [reply] = complete(engine, [asking(prompter, question, max_tokens=24, **options)])
+        return reply.token_ids, reply.logprobs, engine.totals.accepted_drafts - accepted
+
+    steered, free = run(structured_outputs={"json_object": True}), run(cache_salt="new")
+    assert steered == free
+    resumed = run()  # from the pages and the snapshot that the deferred steps left
+    assert resumed[0] == free[0] and resumed[1] == pytest.approx(free[1], abs=1e-4)
+
+    words = ["one", "two", "three"]
+    requests = [asking(prompter, structured_outputs={"choice": [word]}, thinking_token_budget=2) for word in words]
+    *chosen, biased = complete(engine, [*requests, asking(prompter, logit_bias={700: 100}, max_tokens=4)])
+    assert [reply.text.partition("</think>")[2] for reply in chosen] == words and biased.token_ids == [700] * 4

@@ -88,3 +88,14 @@ def test_hosts_with_different_prompts_stop_and_say_so(tmp_path):
 def test_flags_that_do_not_fit_together_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         Hosts(**options)
+
+
+@pytest.mark.slow
+def test_each_host_masks_its_own_ranks_rows(tmp_path):
+    (tmp_path / "dp2.yaml").write_text("format_version: 1\nmesh: {dp: 2}\naxes: {sequences: dp, experts: dp}")
+    (tmp_path / "in.jsonl").write_text('{"prompt": "One"}\n{"prompt": "<think>"}\n')
+    command = ["generate", "--sharding", tmp_path / "dp2.yaml", "--input", tmp_path / "in.jsonl", "--max-tokens", 20]
+    command += ["--structured-outputs", '{"choice": ["blue sky"]}', "--thinking-token-budget", 0]
+    first, second = run_hosts(*[[*command, "--max-num-batched-tokens", 64]] * 2)
+    assert (first[0], second[:2]) == (0, (0, "")), first[2] + second[2]
+    assert [json.loads(line)["text"] for line in first[1].splitlines()] == ["blue sky", "</think>blue sky"]
