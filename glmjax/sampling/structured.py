@@ -12,8 +12,8 @@ from glmjax.io.validation import Must, OnlyKeys, Text, checked
 MAX_CHARACTERS = 250_000
 # The most names under each keyword: in one object, and in a whole schema. Compiling takes the square of their number.
 _MAX_NAMES = {"properties": (400, 5000), "required": (400, 5000), "patternProperties": (64, 64)}
-# The blanks are bounded, or a model that is denied what it wants may write them for ever.
-_JSON_OPTIONS = {"whitespace_pattern": r"[ \t\r\n]{1,40}"}
+# A space, or a new line and its indent. A model that is denied what it wants writes as many blanks as it may.
+_JSON_OPTIONS = {"whitespace_pattern": r" |\n( {0,24}|\t{0,8})"}
 
 
 def _is_choice(texts: Any) -> bool:

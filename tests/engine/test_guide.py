@@ -83,6 +83,14 @@ def test_the_grammar_starts_inside_a_run_of_drafts_and_rejected_drafts_leave_no_
     assert allowed(guide, [one])[0] == [three, four]
 
 
+@pytest.mark.parametrize(
+    ("blanks", "passes"),
+    [("", True), (" ", True), ("\n    ", True), ("\n\t", True), ("  ", False), (" \t", False), ("\n\n", False)],
+)
+def test_json_may_be_indented_but_not_padded(blanks, passes):
+    assert takes(guide_for(structured_outputs={"json_object": True}), '{"a":', blanks, "1}") == passes
+
+
 def test_strict_tools_leave_the_choice_to_the_model():
     tools = [named("add", tool("", ["a"], a={"type": "integer"})["function"]["parameters"], strict=True), tool("ping")]
 

@@ -33,9 +33,8 @@ class Rules:
         self.bias = params.logit_bias or {}
         self.stop_ids = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else eos_token_ids)}
         self.stops = mask_of(self.stop_ids, vocab_size)
-        self.think, self.end_think, call = (
-            map(tokenizer.control_id, (THINK, END_THINK, CALL)) if tokenizer else [None] * 3
-        )
+        control_ids = [tokenizer.control_id(tag) if tokenizer else None for tag in (THINK, END_THINK, CALL)]
+        self.think, self.end_think, call = control_ids
         if self.budget is not None and self.end_think is None:
             raise InputError(f"thinking_token_budget needs a tokenizer that has the token {END_THINK}")
         self.closing = mask_of([] if self.end_think is None else [self.end_think], vocab_size)
