@@ -106,7 +106,7 @@ def test_openai_tool_round_trip(sdk, stream):
     assert (answer.message.content, answer.finish_reason) == ("The sum is 623.", "stop")
 
 
-def test_anthropic_tool_round_trip(demo):
+def test_anthropic_tool_round_trip_and_typed_answer(demo):
     tools, messages = [{"name": "add", "input_schema": ADD["function"]["parameters"]}], asking()["messages"]
     request = {"model": "demo", "max_tokens": 200, "tools": tools, "extra_body": {"temperature": 0}}
     direct = anthropic.DefaultHttpxClient(trust_env=False)
@@ -118,6 +118,8 @@ def test_anthropic_tool_round_trip(demo):
         result = {"type": "tool_result", "tool_use_id": call.id, "content": "623"}
         messages += [{"role": "assistant", "content": calling.content}, {"role": "user", "content": [result]}]
         assert client.messages.create(**request, messages=messages).content[-1].text == "The sum is 623."
+        typed = client.messages.parse(**request | {"tools": []}, messages=messages[:1], output_format=Verdict)
+        assert isinstance(typed.parsed_output, Verdict)
 
 
 def test_responses_tool_round_trip(sdk):
