@@ -197,19 +197,16 @@ def test_drafting_needs_an_mtp_layer(tmp_path):
 @pytest.mark.parametrize(
     ("failing", "preallocate", "message"),
     [
-        (
-            "glmjax.engine.device.step.empty_state",
-            "false",
-            "no room for the cache .*70GiB.*: unset XLA_PYTHON_CLIENT_PREALL",
-        ),
-        ("glmjax.loading.checkpoints.read_stack", "true", "no room for the weights .*: stop other programs"),
+        ("the cache", "false", "no room for the cache .*70GiB.*: unset XLA_PYTHON_CLIENT_PREALL"),
+        ("the weights", "true", "no room for the weights .*: stop other programs"),
     ],
 )
 def test_memory_that_runs_out_after_all_is_named_with_its_remedy(failing, preallocate, message, monkeypatch):
     def run_out(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 70GiB")
 
-    monkeypatch.setattr(failing, run_out)
+    allocate = platform.allocate
+    monkeypatch.setattr(platform, "allocate", lambda what, make: allocate(what, run_out if what == failing else make))
     monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", preallocate)
     with pytest.raises(InputError, match=message):
         glmjax.LLM(DATA / "tiny-bf16")

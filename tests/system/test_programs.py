@@ -208,7 +208,7 @@ def test_a_decode_step_sorts_nothing():
 
 def test_scratch_memory_stays_within_its_budget_at_a_million_tokens():
     """A copy of the cache, of the experts, or scores for all queries at once would each be ten times too much."""
-    model, sizes = rank("sm_90", num_gpu_blocks_override=17000)
+    model, sizes = rank("gfx950", num_gpu_blocks_override=17000)
     assert sizes.max_model_len == 2**20
     memory = traced_step(model, sizes, PREFILL).lower().compile().memory_analysis()
     assert memory.temp_size_in_bytes < scratch_bytes(model, 8192, 64) < 6e9

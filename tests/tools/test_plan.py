@@ -72,7 +72,7 @@ def write_listing(name, folder):
 
 
 @pytest.mark.parametrize(
-    ("name", "sharding", "share"), [("tiny-fp8", "tp8", 0.19), ("tiny-flash-mxfp4", "dp8-ep8", 0.179)]
+    ("name", "sharding", "share"), [("tiny-fp8", "tp8", 0.19), ("tiny-flash-mxfp4", "dp8-ep8", 0.177)]
 )
 def test_the_figures_are_those_of_an_engine_on_that_card(name, sharding, share, monkeypatch):
     options = EngineOptions(model=DATA / name, sharding=sharding, kernels="xla", gpu_memory_utilization=share)

@@ -4,6 +4,7 @@ PTPC has KDA's projections in FP8. A prompt that is split by token needs all hea
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -85,7 +86,7 @@ def fill_copies(model: nnx.Module, layout: Layout) -> None:
 def advice_on_copies(model: nnx.Module) -> str:
     """For the end of an error about memory."""
     copies = [each.copy for each in copied_weights(model) if isinstance(each.copy, WholeCopy)]
-    held = sum(part.nbytes for part in jax.tree.leaves(copies))
+    held = sum(math.prod(part.shape) * part.dtype.itemsize for part in jax.tree.leaves(copies))
     return bool(held) * (
         f". Copies for prompts split by token take {held / 1e9:.1f} GB of each device: "
         "--sharding tp8-heads has none, nor has a file without axes.prompt_tokens"
