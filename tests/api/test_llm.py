@@ -70,7 +70,7 @@ def test_an_interrupted_call_leaves_no_unwritten_page_in_the_prefix_cache(llm, m
     ("name", "options"),
     [
         ("tiny-bf16", {"dtype": "float32"}),
-        pytest.param("tiny-flash-bf16", {"dtype": "float32"}, marks=pytest.mark.ci),
+        pytest.param("tiny-flash-bf16", {"dtype": "float32"}, marks=pytest.mark.slow),
         pytest.param("tiny-flash-fp8", {"dtype": "float32", "speculative_config": MTP}, marks=pytest.mark.slow),
         pytest.param("tiny-fp8", {"dtype": "float32", "sharding": "dp8-ep8"}, marks=pytest.mark.slow),
         pytest.param("tiny-fp8", {"kernels": "triton"}, marks=pytest.mark.slow),

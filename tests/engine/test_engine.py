@@ -22,6 +22,7 @@ from tests.support.models import EXACT, demo_questions, score_replies
 GREEDY = SamplingParams(temperature=0, max_tokens=100)
 with_and_without_drafts = pytest.mark.parametrize("drafts", [0, pytest.param(4, marks=pytest.mark.ci)])
 each_demo = pytest.mark.parametrize("model", ["demo", pytest.param("demo-flash", marks=pytest.mark.ci)])
+flash_is_slow = pytest.mark.parametrize("model", ["demo", pytest.param("demo-flash", marks=pytest.mark.slow)])
 
 
 def prompts_of(conversations):
@@ -73,7 +74,7 @@ def test_64_requests_under_page_pressure_give_what_each_gives_alone(drafts, each
             np.testing.assert_allclose(actual.prompt_logprobs[1:], expected.prompt_logprobs[1:], atol=10 * EXACT)
 
 
-@each_demo
+@flash_is_slow
 @with_and_without_drafts
 @pytest.mark.ci
 def test_the_demo_adds_and_looks_up(model, drafts):
@@ -95,7 +96,7 @@ def test_the_demo_gives_transformers_greedy_tokens(model, drafts):
         np.testing.assert_allclose(reply.logprobs, case["greedy_logprobs"], atol=EXACT, rtol=0)
 
 
-@each_demo
+@flash_is_slow
 @pytest.mark.ci
 def test_drafts_across_eight_tensor_parallel_devices_give_transformers_tokens(model):
     """The README's launch line, in exact mode."""
@@ -112,7 +113,7 @@ def test_drafts_across_eight_tensor_parallel_devices_give_transformers_tokens(mo
     assert engine.totals.accepted_drafts > 1.5 * engine.totals.decode_steps
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_data_parallel_ranks_sample_what_one_device_does_and_send_no_histories():
     alone = demo_engine(3)[0]
     speculation, sizes = {"method": "mtp", "num_speculative_tokens": 3}, {"max_num_seqs": 2, "max_model_len": 64}
