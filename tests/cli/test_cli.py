@@ -31,7 +31,7 @@ def test_a_second_start_answers_from_the_compilation_cache(tmp_path):
     assert [run.stderr.count("cache hit for 'jit_step'") for run in (first, second)] == [0, 2]  # prefill, decode
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_file_of_token_ids_matches_transformers_on_eight_devices(tmp_path):
     expected = cases("tiny-fp8")[::-1]
     records = [{"id": f"\ud800é{n}", "prompt_token_ids": case["prompt_token_ids"]} for n, case in enumerate(expected)]
