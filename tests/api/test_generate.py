@@ -37,7 +37,7 @@ def test_greedy_equals_transformers():
     assert_greedy(generate(temperature=0), "tiny-bf16")
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_inside_the_callers_jit_on_eight_devices_with_chunked_prefill(monkeypatch):
     monkeypatch.setattr(generation, "PREFILL_CHUNK", 24)
 

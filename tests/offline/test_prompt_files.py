@@ -293,7 +293,7 @@ def test_a_full_standard_output_is_named(tmp_path):
     )
 
 
-@pytest.mark.ci
+@pytest.mark.slow
 def test_a_full_disk_and_then_a_kill_lose_nothing(tmp_path):
     records = [{"prompt": f"What is {number} + 1?"} for number in range(120)]
     (tmp_path / "in.json").write_text(json.dumps(records))

@@ -92,7 +92,7 @@ def test_a_decode_step_builds_for_gfx950_on_scaled_and_fp8_instructions():
     assert {"v_mfma_scale_f32_16x16x128_f8f6f4", "v_mfma_f32_16x16x128_f8f6f4"} <= used
 
 
-IN_CI = [("gfx950", name) for name in ("fp8", "mxfp4", "flash-ptpc")]
+IN_CI = [("gfx950", name) for name in ("fp8", "mxfp4")]
 BUILDS = [*(("gfx950", name) for name in MODELS), ("gfx942", "mxfp4"), ("gfx942", "flash")]
 BUILDS += [("sm_90", "fp8"), ("sm_90", "mxfp4")]
 
