@@ -19,7 +19,7 @@ import numpy as np
 from benchmarks.jobs import TURN_CONTEXT, one_rank, require_gpu
 from benchmarks.report import figure, markdown_table
 from glmjax.engine.completion import Completion
-from glmjax.engine.device.runner import FREE_PARTS
+from glmjax.engine.device.runner import FREE_PARTS, Part
 from glmjax.engine.engine import Engine
 from glmjax.engine.setup import Setup
 from glmjax.sampling.params import SamplingParams
@@ -33,8 +33,9 @@ def prepare(setup: Setup, context: int) -> Callable[[], dict[str, float]]:
     """Compiles. The result loads the model and measures."""
     engine = Engine(setup.declared.with_shapes(), setup.sizes, tokenizer=None)
     shapes = [shape for shape in setup.sizes.step_shapes() if not 64 < shape.tokens < 4096]
+    parts: tuple[Part, ...] = ("send", *FREE_PARTS)
     with ThreadPoolExecutor() as compilers:
-        list(compilers.map(lambda job: engine.runner.program(*job), itertools.product(FREE_PARTS, shapes)))
+        list(compilers.map(lambda job: engine.runner.program(*job), itertools.product(parts, shapes)))
     return functools.partial(_measure, setup, engine, context)
 
 

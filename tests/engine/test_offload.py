@@ -85,18 +85,19 @@ def test_a_sequence_decodes_beside_a_restore_and_its_inputs_travel_first(shardin
     cold = complete(engine, requests)
     complete(engine, [(prompt, params) for prompt in evicting])
 
-    transfers, send, moved = [], engine.runner._send, offload._moved
+    transfers, program, moved = [], engine.runner.program, offload._moved
 
     def move(block, memory):
-        if memory == "device" and block[0][0].sharding.memory_kind == "pinned_host":
-            transfers.append("block")
+        if memory == "device":
+            transfers.append(block[0][0].sharding.memory_kind)
         return moved(block, memory)
 
     monkeypatch.setattr(offload, "_moved", move)
-    monkeypatch.setattr(engine.runner, "_send", lambda inputs: transfers.append("inputs") or send(inputs))
+    monkeypatch.setattr(engine.runner, "program", lambda part, shape: transfers.append(part) or program(part, shape))
     for again, first in zip(complete(engine, requests), cold, strict=True):
         assert (again.token_ids, again.logprobs) == (first.token_ids, pytest.approx(first.logprobs, abs=1e-4))
-    assert transfers[:2] == ["inputs", "block"]
+    assert transfers[transfers.index("pinned_host") - 1] == "send"
+    assert "device" not in transfers  # no block is fetched twice
 
 
 def test_a_page_is_stored_once_and_not_once_a_gpu():

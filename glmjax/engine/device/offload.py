@@ -57,6 +57,7 @@ class Offload:
             self._programs["state"] = programs("state", sizes.snapshot_indices.stop, 1)
         self._blocks: dict[tuple[int, Kind, int], Block] = {}
         self._saving: deque[Block] = deque()
+        self._due: list[tuple[int, Copy, Block]] = []  # loads that have not started
         self._loading: list[tuple[int, Copy, Block]] = []
         self._blank: dict[Kind, list[Array]] = {}  # what the other ranks are given meanwhile
 
@@ -82,12 +83,13 @@ class Offload:
         return cache
 
     @property
-    def is_loading(self) -> bool:
-        return bool(self._loading)
+    def has_loads_due(self) -> bool:
+        return bool(self._due)
 
     def fetch(self) -> None:
         """Starts the loads' transfers. Whatever else is sent to the device then waits behind them."""
-        self._loading = [(rank, copy, _moved(block, "device")) for rank, copy, block in self._loading]
+        due, self._due = self._due, []
+        self._loading += [(rank, copy, _moved(block, "device")) for rank, copy, block in due]
 
     def land(self, cache: Cache) -> Cache:
         """Puts the blocks that the last step's loads brought into the cache."""
@@ -101,7 +103,7 @@ class Offload:
     def begin(self, cache: Cache, rank: int, copy: Copy) -> None:
         key = rank, copy.kind, copy.block
         if copy.direction == "load":
-            self._loading.append((rank, copy, self._blocks[key]))
+            self._due.append((rank, copy, self._blocks[key]))
             return
         if len(self._saving) == SAVES_IN_FLIGHT:  # each holds device memory until it arrives
             jax.block_until_ready(self._saving.popleft())

@@ -31,7 +31,7 @@ from glmjax.sampling.params import MAX_BIASED_TOKENS
 from glmjax.sampling.sampler import GENERATED, IN_PROMPT, OPTIONS, Sampler
 
 SCORED_ROWS = 64  # at a time
-Part = Literal["forward", "finish", "steered finish"]
+Part = Literal["send", "forward", "finish", "steered finish"]
 FREE_PARTS: tuple[Part, ...] = ("forward", "finish")
 ALL_PARTS: tuple[Part, ...] = (*FREE_PARTS, "steered finish")
 
@@ -100,8 +100,6 @@ class Runner:
         self.cache, self.states = platform.allocate("the cache", self._empty_state)
         if self._offload:
             self.cache = self._offload.reserve(self.cache)
-            for shape in self._shapes:  # compiles
-                self._send(self._inputs(shape, [], []))
         if self.images:
             self.images.load(model)
         self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)
@@ -114,8 +112,10 @@ class Runner:
 
     def warm_up(self, *, steered: bool = True) -> None:
         """Compiles and runs every program that any request can need; or without `steered`, any free request."""
-        steps = itertools.product(ALL_PARTS if steered else FREE_PARTS, self._shapes)
-        jobs = [functools.partial(self.program, *each) for each in steps]
+        parts = ALL_PARTS if steered else FREE_PARTS
+        if self._offload:
+            parts += ("send",)
+        jobs = [functools.partial(self.program, *each) for each in itertools.product(parts, self._shapes)]
         if self.images:
             jobs += [functools.partial(self.images.program, bucket) for bucket in self.images.buckets]
         with ThreadPoolExecutor() as compilers, item_progress("Compiling", len(jobs)) as advance:
@@ -138,9 +138,11 @@ class Runner:
     def program(self, part: Part, shape: StepShape) -> Any:
         if (part, shape) not in self._programs:
             arguments = self._weights, shape, self.cache, self.states, self._empty_results.eval_shape(shape)
-            if part == "forward":
-                whole = self._model.runtime.layout.sharding()  # as `_send` leaves them
-                inputs = jax.ShapeDtypeStruct(self._inputs(shape, [], []).shape, np.int32, sharding=whole)
+            whole = self._model.runtime.layout.sharding()  # as "send" leaves them
+            inputs = jax.ShapeDtypeStruct(self._inputs(shape, [], []).shape, np.int32, sharding=whole)
+            if part == "send":
+                lowered = self._send.lower(inputs)
+            elif part == "forward":
                 lowered = self._forward.lower(*arguments, inputs)
             else:
                 lowered = self._finish.lower(*arguments, None if part == "finish" else self._steering(shape, []))
@@ -218,8 +220,8 @@ class Runner:
                 assert self.images
                 self._show(shape, functools.partial(self.images.show, first_row=row, image=image, tokens=tokens))
                 inputs[row : row + len(tokens)] = IMAGE_ROW
-        if self._offload and self._offload.is_loading:
-            inputs = self._send(inputs)  # ahead of the loads, which take milliseconds
+        if self._offload and self._offload.has_loads_due:
+            inputs = self.program("send", shape)(inputs)  # ahead of the loads, which take milliseconds
             self._offload.fetch()
         return Queued(step, shape, self._call("forward", shape, inputs).hidden, offsets)
 
