@@ -17,8 +17,9 @@ from glmjax.model.decoder import Decoder
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
 from glmjax.sampling.head import Histories, sample
-from glmjax.sampling.params import SamplingParams, check_token_ids
+from glmjax.sampling.params import SamplingParams
 from glmjax.sampling.sampler import GENERATED, IN_PROMPT, Sampler, with_defaults
+from glmjax.sampling.token_ids import check_token_ids
 from pallas_kernels.arrays.padding import pad_rows
 
 

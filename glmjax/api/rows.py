@@ -13,7 +13,7 @@ from glmjax.errors import InputError
 from glmjax.model.decoder import Decoder
 from glmjax.model.parts.batch import Batch
 from glmjax.model.parts.cache import Cache
-from glmjax.sampling.params import check_token_ids
+from glmjax.sampling.token_ids import check_token_ids
 from pallas_kernels.arrays.paging import PAGE_SIZE
 
 PREFILL_CHUNK = 8192

@@ -1,10 +1,10 @@
 """The engine: requests in, tokens out. A step is: schedule, queue it on the device, then collect the one before it."""
 
 import logging
-import operator
 import random
 import secrets
 import time
+from array import array
 from collections import abc
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -27,8 +27,9 @@ from glmjax.engine.steering.guide import Guide, Rules, is_steered
 from glmjax.errors import ContextOverflow, InputError
 from glmjax.model.decoder import Decoder
 from glmjax.parallel import hosts
-from glmjax.sampling.params import SamplingParams, check_token_ids
+from glmjax.sampling.params import SamplingParams
 from glmjax.sampling.sampler import Sampler, with_defaults
+from glmjax.sampling.token_ids import check_token_ids
 from pallas_kernels.arrays.paging import PAGE_SIZE
 
 _log = logging.getLogger(__name__)
@@ -111,13 +112,14 @@ class Engine:
     def prepare(self, prompt: abc.Sequence[int], params: SamplingParams) -> list[Prepared]:
         """The part of `submit` that takes time: checking and hashing the prompt, and compiling a grammar."""
         rules, images = self._checked(prompt, params), images_in(prompt)
-        prompt, defaults = list(map(operator.index, prompt)), self.model.runtime.defaults
+        prompt, defaults = list(prompt), self.model.runtime.defaults
         max_tokens = self.sizes.max_model_len - len(prompt) if params.max_tokens is None else params.max_tokens
         seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % 2**64
         options = with_defaults(vars(params), defaults)
         options["top_k"] = min(options["top_k"], self.model.config.vocab_size)
+        as_array = np.frombuffer(array("I", prompt), np.int32)  # twice as fast as NumPy's own conversion
         salt = params.cache_salt
-        digests, as_array, choices = self.scheduler.digests(prompt, salt, images), np.fromiter(prompt, np.int32), []
+        digests, choices = self.scheduler.digests(prompt, salt, images), []
         for index in range(params.n):
             completion = Completion(index, prompt)
             if params.logprobs is not None:
@@ -313,7 +315,7 @@ def check_request(
     check_token_ids("stop_token_ids", params.stop_token_ids or (), vocab_size)
     if params.stop and tokenizer is None:
         raise InputError("stop strings need a tokenizer, and the checkpoint has no tokenizer.json")
-    check_token_ids("logit_bias", list(params.logit_bias or ()), tokenizer.size if tokenizer else vocab_size)
+    check_token_ids("logit_bias", params.logit_bias or (), tokenizer.size if tokenizer else vocab_size)
     return Rules(params, tokenizer, vocab_size, eos_token_ids) if is_steered(params) else None
 
 

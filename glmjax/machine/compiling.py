@@ -62,3 +62,9 @@ def compiler_options(runtime: Runtime) -> dict[str, Any]:
 def jit(function: Callable[..., Any], runtime: Runtime, **options: Any) -> Any:
     """`jax.jit` for a whole program that runs the model."""
     return jax.jit(function, compiler_options=compiler_options(runtime), **options)
+
+
+def jit_copy(function: Callable[..., Any], runtime: Runtime, **options: Any) -> Any:
+    """For a few kernels whose arrays are new at each call. A command buffer would have to be rewritten each time."""
+    given = compiler_options(runtime) | (NO_COMMAND_BUFFERS if jax.default_backend() == "gpu" else {})
+    return jax.jit(function, compiler_options=given, **options)

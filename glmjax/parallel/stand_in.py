@@ -23,8 +23,9 @@ class StandIn(Peers):
         return jnp.concatenate([part] * self.count, axis)
 
     def stack(self, part: Shaped[Array, "*shape"]) -> Shaped[Array, "count *shape"]:
-        # The barrier makes the part once, as for a collective, and not once for each copy.
-        return jnp.broadcast_to(jax.lax.optimization_barrier(part), (self.count, *part.shape))
+        # In words, which XLA copies at the memory's speed. The barriers make each array once, as for a collective.
+        words = jax.lax.optimization_barrier(part.view(jnp.uint32))
+        return jax.lax.optimization_barrier(jnp.broadcast_to(words, (self.count, *words.shape))).view(part.dtype)
 
     def scatter_sum(self, partial: Shaped[Array, "all_rows width"]) -> Shaped[Array, "own_rows width"]:
         return partial[: len(partial) // self.count]

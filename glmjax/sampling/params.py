@@ -4,10 +4,8 @@ Each option is declared here alone. The flags, the server's fields, the sampler'
 checkpoint's `generation_config.json` all follow from these fields.
 """
 
-import reprlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from numbers import Integral
 from typing import Annotated, Any
 
 from glmjax.errors import InputError
@@ -52,14 +50,6 @@ _BIAS = Must(
     _is_bias,
     lambda bias: {int(key): float(value) for key, value in bias.items()} or None,
 )
-
-
-def check_token_ids(what: str, token_ids: Sequence[object], vocab_size: int) -> None:
-    for token_id in token_ids:
-        is_integer = type(token_id) is int or (isinstance(token_id, Integral) and not isinstance(token_id, bool))
-        if not is_integer or not 0 <= token_id < vocab_size:  # type: ignore[operator]
-            shown = reprlib.repr(token_id)
-            raise InputError(f"{what} holds {shown}, but token ids are integers from 0 to {vocab_size - 1}")
 
 
 @dataclass(frozen=True, kw_only=True)

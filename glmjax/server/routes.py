@@ -10,7 +10,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from glmjax.chat.images.prompt import images_in
 from glmjax.engine.setup import Setup
-from glmjax.sampling.params import SamplingParams, check_token_ids
+from glmjax.sampling.params import SamplingParams
+from glmjax.sampling.token_ids import check_token_ids
 from glmjax.server.driver import Driver, Job
 from glmjax.server.errors import ApiError
 from glmjax.server.http.connections import Connections

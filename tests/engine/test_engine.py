@@ -221,6 +221,9 @@ def test_cancelling_frees_pages_and_spares_the_others():
         ([1] * 300, {"max_tokens": 81}, "needs 81 more"),
         ([1, 768], {}, "holds 768, but token ids are integers from 0 to 767"),
         ([1.0], {}, "holds 1.0"),
+        ([5, True, 768], {}, "holds True"),
+        ([5, 2**32 + 5], {}, "holds 4294967301"),
+        ([5, np.True_], {}, "holds np.True_"),
         ([1], {"stop_token_ids": [-1]}, "stop_token_ids holds -1"),
     ],
 )

@@ -39,7 +39,7 @@ def test_a_mesh_of_two_axes_gives_the_same_answer(tmp_path):
 
 @pytest.mark.parametrize(
     ("sharding", "tokens", "indexers"),
-    [("tp8", 3, 0), *(pytest.param(*each, marks=pytest.mark.slow) for each in [("tp8-ep8", 3, 0), ("tp8", 130, 2)])],
+    [("tp8", 3, 0), *(pytest.param(*x, marks=pytest.mark.slow) for x in [("tp8-ep8", 3, 0), ("tp8-heads", 130, 2)])],
 )
 def test_a_layer_takes_two_all_reduces_and_a_long_prompt_shares_out_its_index_queries(sharding, tokens, indexers):
     model = exact_model("tiny-mxfp4", sharding)

@@ -49,8 +49,8 @@ class Offload:
             specs, pieces = (cache, by_rank.spec), self._pieces.spec
             take = on_devices(functools.partial(_take, parts, count), in_specs=specs, out_specs=pieces)
             put = on_devices(functools.partial(_put, parts, count), in_specs=(*specs, pieces), out_specs=cache)
-            put = compiling.jit(put, model.runtime, donate_argnums=0, out_shardings=model.cache_shardings)
-            return _Programs(compiling.jit(take, model.runtime), put, entries)
+            put = compiling.jit_copy(put, model.runtime, donate_argnums=0, out_shardings=model.cache_shardings)
+            return _Programs(compiling.jit_copy(take, model.runtime), put, entries)
 
         self._programs: dict[Kind, _Programs] = {"pages": programs("pages", sizes.pages, sizes.host.block_pages)}
         if sizes.host.snapshots:

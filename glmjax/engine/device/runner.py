@@ -82,7 +82,7 @@ class Runner:
         self._reset_state = jit(device.reset_state, donate_argnums=0)
         self._copy_in_cache = jit(with_model(Decoder.copy_state), cache, donate_argnums=1)
         self._take_rows = jit(lambda hidden, rows: hidden[rows])
-        self._send = jit(jax.numpy.copy)
+        self._send = compiling.jit_copy(jax.numpy.copy, model.runtime, out_shardings=whole)
         self._programs: dict[tuple[Part, StepShape], Any] = {}
         self._empty_state = jit(lambda: device.empty_state(model, sizes), (cache, whole))
         self.cache, self.states = self._empty_state.eval_shape()

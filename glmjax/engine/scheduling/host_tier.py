@@ -92,7 +92,8 @@ class HostTier:
         urgent = [page for page in pages if page in self._unsaved]
         while urgent := [page for page in urgent if page in self._unsaved]:
             places: dict[bytes, int] = {}
-            evicted = [(page, self._unsaved[page]) for page in [*urgent, *self._unsaved]]
+            oldest = itertools.islice(self._unsaved, self.pages.size)
+            evicted = [(page, self._unsaved[page]) for page in [*urgent, *oldest]]
             for page, digest in itertools.chain(evicted, self._pool.next_to_go()):
                 if len(places) == self.pages.size:
                     break

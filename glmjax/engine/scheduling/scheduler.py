@@ -223,8 +223,11 @@ class Scheduler:
             return False
         sequence = self.waiting.next(self._running_by_request())
         digests = self.digests(sequence)[: (len(sequence.tokens) - 1) // self._page_size]
-        cached, found = self._find(digests if sequence.reuses_prefix else [])
-        usable = found
+        wanted, needed = digests if sequence.reuses_prefix else [], self._pages_for(len(sequence.tokens) + self._drafts)
+        cached = self.pool.find(wanted)
+        if needed - len(cached) > self.pool.free:  # as in most steps of a full cache, so the host is not searched
+            return False
+        usable = found = len(cached) + self._find_on_host(wanted[len(cached) :])
         if self._snapshots:
             usable = next((count for count in range(found, 0, -1) if self._has_snapshot(digests[count - 1])), 0)
             if usable and digests[usable - 1] in self._being_saved:
@@ -235,7 +238,7 @@ class Scheduler:
         state_on_host = bool(self._snapshots and usable and digests[usable - 1] not in self._snapshots)
         if self._restoring and (usable > len(cached) or state_on_host):
             return False  # one at a time is no slower, and this one may then find its pages on the device
-        pages = self.pool.take(self._pages_for(len(sequence.tokens) + self._drafts) - len(cached), cached)
+        pages = self.pool.take(needed - len(cached), cached)
         if pages is None:
             return False
         sequence.state_index, sequence.pages, sequence.started = self._free_states.pop(), pages, False
@@ -257,13 +260,12 @@ class Scheduler:
             self._loads += self._host.states.load({digests[usable - 1]: sequence.state_index} if state_on_host else {})
         return True
 
-    def _find(self, digests: list[bytes]) -> tuple[list[int], int]:
-        """The longest cached prefix: its pages on the device, and its length with those in host memory."""
-        cached = self.pool.find(digests)
+    def _find_on_host(self, digests: list[bytes]) -> int:
+        """How many of these pages, from the first on, can be restored."""
         if not self._host:
-            return cached, len(cached)
-        self._copies += self._host.before_finding(digests[len(cached) :])
-        return cached, len(cached) + self._host.pages.leading(digests[len(cached) :])
+            return 0
+        self._copies += self._host.before_finding(digests)
+        return self._host.pages.leading(digests)
 
     def _has_snapshot(self, digest: bytes) -> bool:
         assert self._snapshots
@@ -302,7 +304,7 @@ class Scheduler:
         digests, span = sequence.digests, self._page_size + bool(self._drafts)
         while self._prefix_caching and (start := len(digests) * self._page_size) + span <= len(sequence.tokens):
             earlier = digests[-1] if digests else _root_digest(sequence.salt)
-            digest = hashlib.sha256(earlier + array("i", sequence.tokens[start : start + span]).tobytes())
+            digest = hashlib.sha256(earlier + array("I", sequence.tokens[start : start + span]).tobytes())
             for image in sequence.images:  # all have the same tokens; later pages depend on this one
                 if start <= image.start < start + self._page_size:
                     digest.update(image.start.to_bytes(4) + image.digest)

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 
 _COPY_BYTES = 2**30
+_FEWEST_CALLS = 4  # in a batch: the GPU idles while its first call is launched
 _LABEL = "timed:"
 
 
@@ -26,7 +27,7 @@ class Profile(NamedTuple):
 def wall_seconds(run: Callable[[], object], budget: float = 0.5) -> float:
     """The median time of a call, from three batches of calls that are queued back to back, as an engine would.
 
-    A call that takes seconds is timed once.
+    A call that outlasts the budget is timed once.
     """
 
     def batch(calls: int) -> float:
@@ -38,7 +39,8 @@ def wall_seconds(run: Callable[[], object], budget: float = 0.5) -> float:
 
     batch(1)  # loads the program
     once = batch(1)
-    return once if once > 4 * budget else statistics.median(batch(max(int(budget / 3 / once), 1)) for _ in range(3))
+    calls = max(int(budget / 3 / once), _FEWEST_CALLS)
+    return once if once > budget else statistics.median(batch(calls) for _ in range(3))
 
 
 def copy_bandwidth() -> float:
