@@ -11,6 +11,7 @@ from glmjax.engine.options import EngineOptions
 from glmjax.engine.scheduling.scheduler import LOADS_A_STEP, overshoot
 from glmjax.errors import InputError
 from glmjax.loading.host_memory import host_bytes
+from glmjax.loading.platform import LARGEST_GAP_BYTES
 from glmjax.model.decoder import Decoder
 from glmjax.model.parts.cache import Cache
 from glmjax.model.parts.copies import advice_on_copies
@@ -26,7 +27,7 @@ _PAGE_QUANTUM = 256  # free memory varies a little between starts, and the pool'
 _SNAPSHOT_SHARE = 0.25  # of the cache's memory, by default
 _RETAINED = 4  # a pool of more than this many times what can run at once is not worth its memory
 _BLOCK_PAGES = 64  # that travel to and from the host together
-SAVES_IN_FLIGHT = 4
+SAVES_IN_FLIGHT = 2  # calls, each of up to LOADS_A_STEP blocks
 
 
 class StepShape(NamedTuple):
@@ -225,10 +226,10 @@ def _host_bytes_per_page(model: Decoder) -> float:
 
 
 def _staging_bytes(model: Decoder, drafts: int) -> int:
-    """For the blocks on their way to and from the host, a blank one, and one that has been gathered."""
+    """For the blocks on their way to and from the host, a blank one and a gap. Gathered ones fit a step's scratch."""
     block = max(_BLOCK_PAGES * _host_bytes_per_page(model), bytes_per_state(model, drafts))
-    in_flight = SAVES_IN_FLIGHT + 1 + 2 * LOADS_A_STEP
-    return math.ceil((in_flight + 2) * block) + _BLOCK_PAGES * bytes_per_page(model)
+    in_flight = (SAVES_IN_FLIGHT + 1 + 2) * LOADS_A_STEP
+    return math.ceil((in_flight + 1) * block) + 2 * LARGEST_GAP_BYTES
 
 
 def _check_ptpc_windows(model: Decoder, token_budget: int) -> None:

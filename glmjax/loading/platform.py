@@ -25,6 +25,7 @@ DEFAULT_GPU_SHARE = 0.9
 _MEMORY_VARIABLES = ("XLA_PYTHON_CLIENT_MEM_FRACTION", "XLA_CLIENT_MEM_FRACTION")
 _PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
 _GAP_COUNT, _GAP_BYTES = 8, 2**20  # each smaller than a real model's scratch buffer
+LARGEST_GAP_BYTES = 2**26
 T = TypeVar("T")
 
 
@@ -103,14 +104,17 @@ def allocate(what: str, make: Callable[[], T]) -> T:
         raise InputError(f"the device has no room for {what} ({first_line(error)}): {remedy}") from error
 
 
-def leave_gaps(devices: Iterable[Any]) -> list[jax.Array]:
+def leave_gaps(devices: Iterable[Any], moving_bytes: int = 0) -> list[jax.Array]:
     """Makes small gaps in each GPU's memory, which last as long as the arrays that this returns.
 
     The allocator takes the smallest place that fits, so a step's inputs and results go there, and its scratch buffer
     keeps one address. When that moves, XLA rewrites the command buffers, which can take longer than the step.
+    If arrays of `moving_bytes` or more come and go too, a short step's scratch buffer gets a gap too small for them.
     """
     gpus = [device for device in devices if device.platform == "gpu"]
-    blocks = [jax.device_put(np.zeros(_GAP_BYTES, np.uint8), gpu) for gpu in gpus for _ in range(2 * _GAP_COUNT)]
+    for_scratch = min(moving_bytes, LARGEST_GAP_BYTES) - _GAP_BYTES
+    sizes = [for_scratch] * (for_scratch > _GAP_BYTES) + [_GAP_BYTES] * _GAP_COUNT
+    blocks = [jax.device_put(np.zeros(size, np.uint8), gpu) for gpu in gpus for size in sizes for _ in range(2)]
     return cast(list[jax.Array], jax.block_until_ready(blocks))[1::2]
 
 

@@ -28,7 +28,7 @@ class Device:
         self.blocks, self.loading = {}, []
 
     def copy(self, copies):
-        """A load reads its block at once, and lands a step later."""
+        """Resumes come first, then saves. A load then reads its block, and lands a step later."""
         for copy, entries in self.loading:
             for place, entry in zip(copy.places, entries, strict=True):
                 if place != UNUSED and copy.kind == "state":
@@ -36,7 +36,7 @@ class Device:
                 elif place != UNUSED:
                     self.rows |= {(place, at): row for at, row in enumerate(entry)}
         self.loading = []
-        for copy in copies:
+        for copy in sorted(copies, key=lambda copy: not isinstance(copy, Resume) and 1 + (copy.direction == "load")):
             if isinstance(copy, Resume):
                 self.states[copy.state_index] = self.states[copy.snapshot]
             elif copy.direction == "load":

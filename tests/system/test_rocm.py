@@ -160,6 +160,17 @@ def test_under_the_usual_allocator_a_steady_step_updates_no_graph_and_a_full_car
     assert "hlo_" not in census["messages"]
 
 
+@needs_new_jax
+@pytest.mark.slow
+def test_a_restore_beside_a_short_step_updates_no_graph_and_takes_few_calls(machine):
+    """With fewer layers, a block would be smaller than the step's scratch buffer."""
+    options = {"shape": "glm-5.3-mxfp4", "layers": 10, "max_num_batched_tokens": 512, "kv_offloading_size": 3, **DRAFTS}
+    census = json.loads(machine.run("tests.rigs.rocm.restoring", json.dumps(options), gib=16).stdout)
+    assert census["faults"] == [] and len(census["steps"]) == 8
+    assert most_calls(census, "graph") < 20  # for the step's inputs; a scratch buffer that moves takes hundreds
+    assert most_calls(census, "queue") < 200
+
+
 @pytest.mark.parametrize("name", ["mxfp4-dp8-ep8", "flash"])
 def test_a_full_size_model_launches_recomputes_nothing_and_uses_only_probed_collectives(machine, name):
     census = machine.census(MODELS[name] | {"max_num_batched_tokens": 64})

@@ -102,7 +102,8 @@ class Runner:
             self.cache = self._offload.reserve(self.cache)
         if self.images:
             self.images.load(model)
-        self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)
+        moving_bytes = self._offload.least_piece_bytes if self._offload else 0
+        self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices, moving_bytes)
 
     def follow(self, model: Decoder) -> bool:
         """Takes the model's arrays again, and says whether any is new."""
@@ -168,9 +169,8 @@ class Runner:
         for rank, copy in copies:
             if isinstance(copy, Resume):
                 self._copy_state(rank, *copy)
-            else:
-                assert self._offload
-                self._offload.begin(self.cache, rank, copy)
+        if self._offload:
+            self._offload.begin(self.cache, [(rank, copy) for rank, copy in copies if isinstance(copy, Copy)])
 
     def run(self, step: Sequence[Work]) -> Queued:
         """Queues a step's layers, which `finish` must follow. Each rank's tokens are packed in the order given."""

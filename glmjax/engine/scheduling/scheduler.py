@@ -136,7 +136,7 @@ class Scheduler:
         return step
 
     def take_copies(self) -> list[Copy | Resume]:
-        """What must come before the step that was just scheduled, in this order. A step may be only copies."""
+        """What must come before the step that was just scheduled, saves ahead of loads. A step may be only copies."""
         copies, self._copies = self._copies, []
         return copies
 

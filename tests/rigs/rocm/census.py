@@ -32,6 +32,11 @@ def start(options):
     return steps.random_engine(declared, replace(options, num_gpu_blocks_override=pages))
 
 
+def by_device(calls):
+    """How often each function is called."""
+    return [Counter(f"{call.kind} {call.function}" for call in calls if call.device == device) for device in range(8)]
+
+
 def main(options, every_shape):
     command_buffers.forced = True  # no probe can pass where no kernel runs
     log, engine = Log(os.environ["STAND_IN_LOG"]), start(options)
@@ -54,11 +59,7 @@ def main(options, every_shape):
         "collectives": sorted(
             set(re.findall(r" ((?:all|collective|ragged)-[a-z-]+?|reduce-scatter)(?:-start|-done)?\(", programs))
         ),
-        # For each step and each device, how often each function is called.
-        "steps": [
-            [Counter(f"{call.kind} {call.function}" for call in step if call.device == device) for device in range(8)]
-            for step in steady
-        ],
+        "steps": [by_device(step) for step in steady],
     }
     print(json.dumps(result))
 
