@@ -23,3 +23,12 @@ def _demo_engine(drafts, model):
 def complete(engine, requests):
     """Each request's first completion."""
     return [completions[0] for _, completions in sorted(run_requests(engine, requests), key=lambda pair: pair[0])]
+
+
+def scratch_share_of_copies(engine):
+    """The scratch memory for moving pages to or from the host, over the latents' bytes. A copy would make it 1."""
+    offload, cache = engine.runner._offload, engine.runner.cache
+    programs, places = offload._programs["pages"], offload._places("pages", [])
+    lowered = programs.take.lower(cache, places), programs.put.lower(cache, places, programs.take(cache, places))
+    most = max(each.compile().memory_analysis().temp_size_in_bytes for each in lowered)
+    return most / cache.latent.data.addressable_data(0).nbytes

@@ -10,6 +10,7 @@ from pathlib import Path
 from unittest import mock
 
 import jax
+import numpy as np
 import pytest
 
 import glmjax
@@ -24,6 +25,7 @@ from glmjax.tools.doctor.builds import build_all
 from pallas_kernels.launcher import gpu
 from tests.support.checkpoints import write_json
 from tests.support.command import glmjax as command
+from tests.support.engines import complete, scratch_share_of_copies
 from tests.support.models import PTPC_MODULES, demo_questions, ptpc_window, score_replies
 from tests.support.planted_faults import check_faults_stand_out
 
@@ -107,6 +109,18 @@ def test_a_compiled_step_copies_no_stack_and_sorts_nothing(part, shape):
         assert makers <= {"parameter", "get-tuple-element", "bitcast", "custom-call"}, type_name
     assert not re.search(r" sort\(|TopK|RadixSort", text)
     assert program.memory_analysis().temp_size_in_bytes < scratch_bytes(engine.model, shape.tokens, 64)
+
+
+@pytest.mark.parametrize("model", ["demo", "demo-flash"])
+def test_a_prompt_restored_from_the_host_gives_what_a_hit_on_the_gpu_gives_and_no_cache_is_copied(model):
+    sizes = {"max_model_len": 900, "max_num_seqs": 1, "max_num_batched_tokens": 64, "num_gpu_blocks_override": 64}
+    engine = Setup(EngineOptions(model=model, kv_offloading_size=0.5, **sizes)).start()
+    prompt, *evicting = np.random.default_rng(0).integers(20, 700, (11, 12 * 64 + 9)).tolist()
+    params = glmjax.SamplingParams(max_tokens=6, seed=1, ignore_eos=True)
+    _, hit, *_, restored = (complete(engine, [(each, params)])[0] for each in (prompt, prompt, *evicting, prompt))
+    assert engine.totals.restored_prompt_tokens == 12 * 64
+    assert (restored.token_ids, restored.logprobs) == (hit.token_ids, hit.logprobs)
+    assert scratch_share_of_copies(engine) < 0.5
 
 
 # Arrays come and go as in an engine: a step's inputs and results outlive its scratch buffer.

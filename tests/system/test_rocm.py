@@ -168,7 +168,7 @@ def test_a_restore_beside_a_short_step_updates_no_graph_and_takes_few_calls(mach
     census = json.loads(machine.run("tests.rigs.rocm.restoring", json.dumps(options), gib=16).stdout)
     assert census["faults"] == [] and len(census["steps"]) == 8
     assert most_calls(census, "graph") < 20  # for the step's inputs; a scratch buffer that moves takes hundreds
-    assert most_calls(census, "queue") < 200
+    assert most_calls(census, "queue") < 200 and census["scratch_share"] < 0.25
 
 
 @pytest.mark.parametrize("name", ["mxfp4-dp8-ep8", "flash"])

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int32, Shaped, UInt
+from jaxtyping import Array, Int32, Shaped, UInt32
 
 from glmjax.engine.scheduling.host_tier import UNUSED, Kind
 from glmjax.model.parts.cache import Cache
 from glmjax.parallel.peers import Peers
 
-Piece = UInt[Array, " values"]
+Piece = UInt32[Array, " words"]
 _FIELDS = {"pages": ("latent", "index_keys"), "state": ("recurrent",)}
 
 
@@ -25,24 +25,21 @@ class Packing:
     copies: Cache  # as `Cache.copies` gives them
 
     def take(self, cache: Cache, places: Int32[Array, "1 blocks entries"]) -> list[Piece]:
-        arrays = self._arrays(cache)
-        unit = f"uint{8 * arrays[0][0].dtype.itemsize}"  # the largest array's, which then needs no conversion
-
         def share(array: Shaped[Array, "layers ..."], peers: Peers, entries: Int32[Array, " entries"]) -> Piece:
             own = jnp.maximum(entries.reshape(peers.count, -1)[peers.index], 0)
-            return self._by_entry(array)[self._rows(array, own)].reshape(-1).view(unit)
+            return self._by_entry(array)[self._rows(array, own)].reshape(-1)
 
-        return [jnp.concatenate([share(*each, entries) for each in arrays]) for entries in places[0]]
+        return [jnp.concatenate([share(*each, entries) for each in self._arrays(cache)]) for entries in places[0]]
 
     def put(self, cache: Cache, places: Int32[Array, "1 blocks entries"], pieces: list[Piece]) -> Cache:
         written, start = [], 0
         for array, peers in self._arrays(cache):
-            flat, share_bytes = self._by_entry(array), array.nbytes // self.count * places.shape[2] // peers.count
-            end = start + share_bytes // pieces[0].dtype.itemsize
+            flat = self._by_entry(array)
+            end = start + flat.size // self.count * places.shape[2] // peers.count
             for entries, piece in zip(places[0], pieces, strict=True):
-                values = peers.gather(piece[start:end].view(array.dtype).reshape(-1, flat.shape[1]))
+                values = peers.gather(piece[start:end].reshape(-1, flat.shape[1]))
                 flat = flat.at[self._rows(array, entries)].set(values, mode="drop", unique_indices=True)
-            written.append(flat.reshape(array.shape))
+            written.append(flat.view(array.dtype).reshape(array.shape))
             start = end
         names = _FIELDS[self.kind]
         parts = jax.tree.unflatten(jax.tree.structure([getattr(cache, name) for name in names]), written)
@@ -53,9 +50,9 @@ class Packing:
         fields = ((getattr(cache, name), getattr(self.copies, name)) for name in _FIELDS[self.kind])
         return [(array, peers) for part, peers in fields for array in jax.tree.leaves(part)]
 
-    def _by_entry(self, array: Shaped[Array, "layers ..."]) -> Shaped[Array, "layers*count width"]:
-        """To scatter along any axis but the first, XLA would transpose the whole cache."""
-        return array.reshape(len(array) * self.count, -1)
+    def _by_entry(self, array: Shaped[Array, "layers ..."]) -> UInt32[Array, "layers*count words"]:
+        """A free view on a GPU, which copies words twice as fast. A scatter along another axis would transpose it."""
+        return array.reshape(len(array) * self.count, -1).view(jnp.uint32)
 
     def _rows(self, array: Shaped[Array, "layers ..."], places: Int32[Array, " entries"]) -> Int32[Array, " rows"]:
         """Entry by entry. Those of an unused one lie past the end, and are all different."""

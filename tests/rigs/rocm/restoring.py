@@ -20,6 +20,7 @@ from glmjax.tools.doctor import steps
 from pallas_kernels.arrays.paging import PAGE_SIZE
 from tests.rigs.rocm.census import by_device
 from tests.rigs.rocm.machine import Log, faults
+from tests.support.engines import scratch_share_of_copies
 
 _PREFIX_PAGES, _SPARE_PAGES, _UNTIL_STEADY = 1024, 8, 6
 
@@ -46,8 +47,12 @@ def main(options):
         engine.step()
         jax.block_until_ready(engine.runner.states)
         calls.append(log.new_calls())
-    every = [call for step in calls for call in step]
-    print(json.dumps({"faults": faults(every), "steps": [by_device(step) for step in calls[1:-1]]}))
+    result = {
+        "faults": faults([call for step in calls for call in step]),
+        "steps": [by_device(step) for step in calls[1:-1]],
+        "scratch_share": scratch_share_of_copies(engine),
+    }
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":
