@@ -3,6 +3,7 @@
 import contextlib
 import io
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -33,6 +34,8 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 def decode_image(source: ImageSource) -> Image.Image:
     """Upright and in RGB. Of an animation, the first frame."""
     with _opened(source) as image:
+        if (tiles := getattr(image, "tile", None)) and image.format == "PNG" and "transparency" in image.info:
+            image.info["transparency"] = _key_in_8_bits(image.info["transparency"], tiles[0].args)
         image.load()
         # Pillow's `exif_transpose` also rewrites the other tags, and fails on those that cameras get wrong.
         with contextlib.suppress(Exception):
@@ -44,6 +47,13 @@ def decode_image(source: ImageSource) -> Image.Image:
         if image.has_transparency_data:
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
         return image.convert("RGB")
+
+
+def _key_in_8_bits(key: Any, raw_mode: str) -> Any:
+    """Pillow scales a PNG's pixels to 8 bits, but not the colour that is marked as transparent."""
+    if raw_mode == "RGB;16B":
+        return tuple(value >> 8 for value in key)
+    return key * {"L;2": 85, "L;4": 17}.get(raw_mode, 1)
 
 
 @contextlib.contextmanager

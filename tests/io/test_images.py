@@ -2,6 +2,7 @@
 
 import io
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -73,6 +74,20 @@ def test_a_saved_file_gives_the_clean_picture(name):
     decoded = decode_image((LOSSLESS | LOSSY)[name])
     assert (decoded.mode, decoded.size) == ("RGB", CLEAN.size)
     assert np.abs(np.asarray(decoded, int) - np.asarray(CLEAN)).max() <= (0 if name in LOSSLESS else 16)
+
+
+@pytest.mark.parametrize(
+    ("bits", "colour_type", "pixels", "key", "other"),
+    [(2, 0, "60", "0001", 170), (4, 0, "3a", "0003", 170), (16, 2, "1234" * 3 + "5555" * 3, "1234" * 3, 85)],
+)
+def test_a_transparent_colour_is_found_at_any_depth(bits, colour_type, pixels, key, other):
+    """Pillow cannot write these, but optipng and ImageMagick do."""
+    header, row = struct.pack(">IIBBxxx", 2, 1, bits, colour_type), zlib.compress(bytes.fromhex("00" + pixels))
+    chunks = {b"IHDR": header, b"tRNS": bytes.fromhex(key), b"IDAT": row, b"IEND": b""}
+    content = saved(CLEAN)[:8] + b"".join(chunk(*each) for each in chunks.items())
+    opened = Image.open(io.BytesIO(content))
+    for source in (content, opened, opened):
+        assert np.asarray(decode_image(source)).tolist() == [[[255] * 3, [other] * 3]]
 
 
 @pytest.mark.parametrize(
