@@ -74,7 +74,7 @@ def bytes_left_by_weights(declared: Decoder, *, loaded: bool = False) -> int | N
     layout = declared.runtime.layout
     reports = [device.memory_stats() for device in layout.mesh.local_devices]
     needed = 0 if loaded else declared.bytes_on_device
-    if not all(report and "bytes_limit" in report for report in reports):
+    if not all(report and report.get("bytes_limit") for report in reports):  # some allocators say 0
         total, installed = needed * len(reports), host_bytes()
         if total > installed and jax.default_backend() == "cpu":
             raise InputError(

@@ -2,6 +2,7 @@
 
 import json
 import re
+from unittest import mock
 
 import jax
 import pytest
@@ -11,6 +12,7 @@ from glmjax.engine.image_sizes import tower_scratch_bytes
 from glmjax.engine.options import EngineOptions
 from glmjax.engine.sizing import StepShape, bytes_per_page, choose_sizes, scratch_bytes
 from glmjax.errors import InputError
+from glmjax.loading import platform
 from glmjax.tools.doctor.budgets import breaches
 from glmjax.tools.doctor.builds import TARGETS, build_all
 from glmjax.tools.doctor.comparison import Comparison
@@ -248,6 +250,12 @@ def test_the_largest_image_stays_within_its_scratch_memory(sharding, kernels, mo
     model, _ = rank("gfx950", **FLASH, layers=4, sharding=sharding, kernels=kernels)
     memory = traced_tower(model, 8000).lower().compile().memory_analysis()
     assert memory.temp_size_in_bytes < tower_scratch_bytes(model) < most
+
+
+def test_an_allocator_that_reports_a_limit_of_0_is_not_taken_for_a_full_card():
+    model = mock.Mock(bytes_on_device=1)
+    model.runtime.layout.mesh.local_devices = [mock.Mock(memory_stats=lambda: {"bytes_limit": 0, "bytes_in_use": 0})]
+    assert platform.bytes_left_by_weights(model) is None
 
 
 def test_the_pool_takes_the_memory_that_is_left():
