@@ -18,6 +18,7 @@ from glmjax.engine.setup import Setup
 from glmjax.engine.sizing import bytes_per_page, bytes_per_state, page_parts, scratch_bytes
 from glmjax.errors import InputError
 from glmjax.io.progress import item_progress
+from glmjax.loading import platform
 from glmjax.loading.checkpoints import survey
 from glmjax.machine import compiling
 from glmjax.model.decoder import Decoder
@@ -156,6 +157,7 @@ class _Bench:
     def fill(self, model: Decoder) -> None:
         """Until now there were only shapes."""
         self._weights, self._cache = jax.device_put(jax.tree.leaves(model), self._shardings), self._new_cache()
+        self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices)  # as an engine does
 
     def compile(
         self, model: Decoder, batch: Batch, observer: Observer | None = None, *, command_buffers: bool = True
