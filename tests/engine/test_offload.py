@@ -1,5 +1,6 @@
 """The host tier, with the real model: a restored prompt is a cold one."""
 
+import contextlib
 import os
 import sys
 from dataclasses import replace
@@ -9,13 +10,17 @@ import numpy as np
 import pytest
 
 from glmjax.engine.device import offload
+from glmjax.engine.device.blocks import Packing
 from glmjax.engine.options import EngineOptions
+from glmjax.engine.scheduling.host_tier import UNUSED
 from glmjax.engine.setup import Setup
 from glmjax.engine.sizing import bytes_per_page, choose_sizes
 from glmjax.errors import InputError
 from glmjax.loading import host_memory
+from glmjax.model.parts.cache import Cache
+from glmjax.parallel.stand_in import StandIn
 from glmjax.sampling.params import SamplingParams
-from tests.support.engines import complete
+from tests.support.engines import complete, scratch_share_of_copies
 from tests.support.models import abstract_rank
 from tests.support.processes import run
 
@@ -98,6 +103,50 @@ def test_a_sequence_decodes_beside_a_restore_and_its_inputs_travel_first(shardin
         assert (again.token_ids, again.logprobs) == (first.token_ids, pytest.approx(first.logprobs, abs=1e-4))
     assert transfers[transfers.index("pinned_host") - 1] == "send"
     assert "device" not in transfers  # no block is fetched twice
+
+
+@pytest.mark.ci
+def test_a_restore_loses_no_block_to_a_step_that_is_interrupted(monkeypatch):
+    engine = start("demo", speculative_config=None, max_num_seqs=2, num_gpu_blocks_override=6)
+    params, moved = SamplingParams(max_tokens=12, seed=1, ignore_eos=True), offload._moved
+    prompt, evicting = np.random.default_rng(0).integers(20, 700, (2, 4 * 64 + 9)).tolist()
+    cold, _ = (complete(engine, [(each, params)])[0] for each in (prompt, evicting))
+
+    def interrupt(blocks, memory):
+        if memory == "device":
+            monkeypatch.undo()
+            raise KeyboardInterrupt
+        return moved(blocks, memory)
+
+    monkeypatch.setattr(offload, "_moved", interrupt)
+    [bystander], [restored] = engine.submit([30, 40, 50], params), engine.submit(prompt, params)
+    while engine.busy:
+        with contextlib.suppress(KeyboardInterrupt):
+            engine.step()
+    assert (bystander.finish_reason, restored.cached_tokens) == ("error", 4 * 64)
+    assert restored.logprobs == pytest.approx(cold.logprobs, abs=1e-4)
+
+
+@pytest.mark.parametrize("kind", ["pages", "state"])
+def test_a_gpus_way_to_pack_blocks_moves_the_same_bits(kind):
+    model = Setup(EngineOptions(model="demo-flash", dtype="bfloat16", kv_cache_dtype="fp8")).declared
+    empty, random, copies = model.new_cache(6, 6, 2), np.random.default_rng(0), Cache(*[StandIn((), 1)] * 4)
+    full = jax.tree.map(lambda x: random.integers(1, 99, x.shape).astype(x.dtype), empty)
+    places = np.array([[[4, UNUSED], [0, 2]]])
+
+    def moved(in_words):
+        packing = Packing(kind, 6, copies, in_words)
+        return jax.jit(lambda full: packing.put(empty, places, packing.take(full, places)))(full)
+
+    jax.tree.map(np.testing.assert_array_equal, in_words := moved(True), moved(False))
+    written = (jax.tree.leaves(x.recurrent if kind == "state" else x[:2]) for x in (in_words, full))
+    for actual, source in zip(*written, strict=True):
+        actual, source = (np.asarray(x).reshape(len(x), 6, -1) for x in (actual, source))
+        assert (actual[:, ::2] == source[:, ::2]).all() and not actual[:, 1::2].any()
+
+
+def test_moving_pages_copies_no_cache():
+    assert scratch_share_of_copies(start("demo", kv_cache_dtype="fp8", num_gpu_blocks_override=1024)) < 0.5
 
 
 def test_a_page_is_stored_once_and_not_once_a_gpu():

@@ -23,11 +23,12 @@ class Packing:
     kind: Kind
     count: int  # of the cache's pages or states
     copies: Cache  # as `Cache.copies` gives them
+    in_words: bool  # a GPU copies words twice as fast, but a CPU would copy the cache to view it so
 
     def take(self, cache: Cache, places: Int32[Array, "1 blocks entries"]) -> list[Piece]:
         def share(array: Shaped[Array, "layers ..."], peers: Peers, entries: Int32[Array, " entries"]) -> Piece:
             own = jnp.maximum(entries.reshape(peers.count, -1)[peers.index], 0)
-            return self._by_entry(array)[self._rows(array, own)].reshape(-1)
+            return self._by_entry(array)[self._rows(array, own)].reshape(-1).view(jnp.uint32)
 
         return [jnp.concatenate([share(*each, entries) for each in self._arrays(cache)]) for entries in places[0]]
 
@@ -35,9 +36,9 @@ class Packing:
         written, start = [], 0
         for array, peers in self._arrays(cache):
             flat = self._by_entry(array)
-            end = start + flat.size // self.count * places.shape[2] // peers.count
+            end = start + array.nbytes // self.count * places.shape[2] // peers.count // pieces[0].dtype.itemsize
             for entries, piece in zip(places[0], pieces, strict=True):
-                values = peers.gather(piece[start:end].reshape(-1, flat.shape[1]))
+                values = peers.gather(piece[start:end].view(flat.dtype).reshape(-1, flat.shape[1]))
                 flat = flat.at[self._rows(array, entries)].set(values, mode="drop", unique_indices=True)
             written.append(flat.view(array.dtype).reshape(array.shape))
             start = end
@@ -50,9 +51,9 @@ class Packing:
         fields = ((getattr(cache, name), getattr(self.copies, name)) for name in _FIELDS[self.kind])
         return [(array, peers) for part, peers in fields for array in jax.tree.leaves(part)]
 
-    def _by_entry(self, array: Shaped[Array, "layers ..."]) -> UInt32[Array, "layers*count words"]:
-        """A free view on a GPU, which copies words twice as fast. A scatter along another axis would transpose it."""
-        return array.reshape(len(array) * self.count, -1).view(jnp.uint32)
+    def _by_entry(self, array: Shaped[Array, "layers ..."]) -> Shaped[Array, "layers*count width"]:
+        """To scatter along any axis but the first, XLA would transpose the whole cache."""
+        return array.reshape(len(array) * self.count, -1).view(jnp.uint32 if self.in_words else array.dtype)
 
     def _rows(self, array: Shaped[Array, "layers ..."], places: Int32[Array, " entries"]) -> Int32[Array, " rows"]:
         """Entry by entry. Those of an unused one lie past the end, and are all different."""

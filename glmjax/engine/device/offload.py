@@ -63,7 +63,7 @@ class Offload:
         }
 
         def programs(kind: Kind, count: int, blocks: int, entries: int) -> _Programs:
-            packing = Packing(kind, count, Cache.copies(layout))
+            packing = Packing(kind, count, Cache.copies(layout), in_words=jax.default_backend() == "gpu")
             on_devices = functools.partial(jax.shard_map, mesh=layout.mesh, check_vma=False)
             specs, pieces = (cache, by_rank.spec), self._pieces.spec
             take = on_devices(packing.take, in_specs=specs, out_specs=pieces)
@@ -126,8 +126,8 @@ class Offload:
 
     def fetch(self) -> None:
         """Starts the loads' transfers. Whatever else is sent to the device then waits behind them."""
-        due, self._due = self._due, []
-        self._loading += [load._replace(blocks=_moved(load.blocks, "device")) for load in due]
+        self._loading += [load._replace(blocks=_moved(load.blocks, "device")) for load in self._due]
+        self._due = []  # only now, or a failed step would lose them
 
     def land(self, cache: Cache) -> Cache:
         """Puts the blocks that the last step's loads brought into the cache."""
