@@ -123,8 +123,9 @@ class LLM:
             with located(f"prompt {number}"):
                 options = params_for_prompt(options, prompt)
                 token_ids = self._prompter.encode(prompt, self._engine.sizes.max_model_len, options.cache_salt)
+                self._engine.check(token_ids, options)
+                token_ids[:] = map(int, token_ids)  # a list may hold NumPy's integers
                 requests.append((token_ids, options))
-                self._engine.check(*requests[-1])
 
         self._follow_weights()
         outputs = {}

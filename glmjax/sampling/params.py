@@ -4,7 +4,7 @@ Each option is declared here alone. The flags, the server's fields, the sampler'
 checkpoint's `generation_config.json` all follow from these fields.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Any
 
@@ -21,7 +21,11 @@ MAX_BIASED_TOKENS = 1024
 LogprobCount = Annotated[int, integer(0, MAX_TOP_LOGPROBS)]
 _Penalty = Annotated[float, number(-2, 2)]
 _TOP_K = replace(integer(-1), wanted="a positive integer, or 0 or -1 for no limit")
-_TOKEN_IDS = Must("a list of token ids", lambda ids: isinstance(ids, list | tuple | None), lambda ids: tuple(ids or ()))
+_TOKEN_IDS = Must(
+    "a list of token ids",
+    lambda ids: isinstance(ids, list | tuple | None) and all(isinstance(each, Hashable) for each in ids or ()),
+    lambda ids: tuple(ids or ()),
+)
 
 
 def _as_tuple(stop: Any) -> Any:

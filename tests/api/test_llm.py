@@ -41,7 +41,8 @@ def test_a_forced_call_and_a_constrained_continuation(llm):
 
 def test_results_keep_the_prompts_order_and_each_its_own_options(llm):
     params = [SamplingParams(max_tokens=count, n=count, ignore_eos=True) for count in (3, 1, 2)]
-    outputs = llm.generate(["a", [1, 2], np.array([3])], params)
+    outputs = llm.generate(["a", [1, np.int64(2)], np.array([3])], params)
+    assert set(map(type, outputs[1].prompt_token_ids + outputs[1].outputs[0].prompt_token_ids)) == {int}
     assert [[len(choice.token_ids) for choice in output.outputs] for output in outputs] == [[3, 3, 3], [1], [2, 2]]
     assert [output.prompt_token_ids for output in outputs[1:]] == [[1, 2], [3]]
     assert len(llm.generate([1, 2], params[1])) == len(llm.generate("one prompt", params[1])) == 1

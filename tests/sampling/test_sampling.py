@@ -98,6 +98,7 @@ def test_greedy_breaks_ties_by_the_lowest_id():
         {"repetition_penalty": 0},
         {"stop": [""]},
         {"stop_token_ids": 3},
+        {"stop_token_ids": [np.array(3)]},
         {"ignore_eos": "yes"},
     ],
     ids=str,
