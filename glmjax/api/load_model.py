@@ -37,7 +37,7 @@ def load(
         model: a folder, a Hugging Face name, or a built-in toy: "demo" or "demo-flash".
         revision: a branch, tag or commit of a model on Hugging Face.
         download_dir: where such a model is kept, in place of Hugging Face's cache.
-        sharding: "single" (the default), "tp4", "tp8", "tp8-ep8", "tp8-dcp8", "dp8-ep8", or a sharding file.
+        sharding: "single" (the default), "tp4", "tp8", "tp8-heads", "tp8-ep8", "tp8-dcp8", "dp8-ep8", or a file.
         mesh: the devices to use, in its order. Without `sharding`, they form one tensor-parallel group.
         mtp: also loads the draft layer, which an `LLM` with a `speculative_config` needs.
         dtype: "bfloat16", or "float32" for exact mode. "auto" is float32 for the xla kernels on a CPU.

@@ -21,7 +21,9 @@ class ModelOptions:
     model: str | os.PathLike[str] = "demo"
     revision: _Revision | None = flag(None, "A branch, tag or commit of a model on Hugging Face.")
     download_dir: Location | None = flag(None, "Where such a model is kept, in place of Hugging Face's cache.")
-    sharding: str | os.PathLike[str] | None = flag(None, "single, tp4, tp8, tp8-ep8, tp8-dcp8, dp8-ep8, or a file.")
+    sharding: str | os.PathLike[str] | None = flag(
+        None, "single, tp4, tp8, tp8-heads, tp8-ep8, tp8-dcp8, dp8-ep8, or a file."
+    )
     tensor_parallel_size: Count | None = flag(None, "In place of --sharding.", short="-tp")
     data_parallel_size: Count | None = flag(None, "Ranks, each of --tensor-parallel-size devices.", short="-dp")
     decode_context_parallel_size: Count | None = flag(
