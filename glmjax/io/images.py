@@ -3,15 +3,16 @@
 import contextlib
 import io
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.PngImagePlugin import PngImageFile
 
 from glmjax.errors import InputError, first_line
 
 MAX_PIXELS, MAX_SIDE = 2**26, 2**16
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # some of Pillow's others run external programs
+_GREY_SCALES = {"L;2": 85, "L;4": 17}  # by Pillow's raw mode
 _UPRIGHT = {  # by EXIF orientation
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -34,8 +35,8 @@ def image_size(source: ImageSource) -> tuple[int, int]:
 def decode_image(source: ImageSource) -> Image.Image:
     """Upright and in RGB. Of an animation, the first frame."""
     with _opened(source) as image:
-        if (tiles := getattr(image, "tile", None)) and image.format == "PNG" and "transparency" in image.info:
-            image.info["transparency"] = _key_in_8_bits(image.info["transparency"], tiles[0].args)
+        if isinstance(image, PngImageFile) and image.tile and "transparency" in image.info:
+            _mend_colour_key(image)
         image.load()
         # Pillow's `exif_transpose` also rewrites the other tags, and fails on those that cameras get wrong.
         with contextlib.suppress(Exception):
@@ -49,11 +50,19 @@ def decode_image(source: ImageSource) -> Image.Image:
         return image.convert("RGB")
 
 
-def _key_in_8_bits(key: Any, raw_mode: str) -> Any:
-    """Pillow scales a PNG's pixels to 8 bits, but not the colour that is marked as transparent."""
-    if raw_mode == "RGB;16B":
-        return tuple(value >> 8 for value in key)
-    return key * {"L;2": 85, "L;4": 17}.get(raw_mode, 1)
+def _mend_colour_key(image: PngImageFile) -> None:
+    """Pillow scales a PNG's pixels to 8 bits as it loads them, but not the colour that is marked as transparent."""
+    raw_mode = str(image.tile[0].args)
+    if raw_mode in _GREY_SCALES:
+        image.info["transparency"] *= _GREY_SCALES[raw_mode]
+    elif raw_mode == "RGB;16B":  # it keeps the upper bytes, which an opaque colour may share with the key
+        assert image.fp
+        image.fp.seek(0)
+        lower = PngImageFile(image.fp)
+        lower.tile = [lower.tile[0]._replace(args="RGB;16L")]
+        upper_key, lower_key = np.divmod(image.info.pop("transparency"), 256)
+        opaque = (np.asarray(lower) != lower_key).any(axis=2) | (np.asarray(image) != upper_key).any(axis=2)
+        image.putalpha(Image.fromarray(opaque))
 
 
 @contextlib.contextmanager

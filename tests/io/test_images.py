@@ -78,7 +78,12 @@ def test_a_saved_file_gives_the_clean_picture(name):
 
 @pytest.mark.parametrize(
     ("bits", "colour_type", "pixels", "key", "other"),
-    [(2, 0, "60", "0001", 170), (4, 0, "3a", "0003", 170), (16, 2, "1234" * 3 + "5555" * 3, "1234" * 3, 85)],
+    [
+        (2, 0, "60", "0001", 170),
+        (4, 0, "3a", "0003", 170),
+        (16, 2, "1234" * 3 + "5555" * 3, "1234" * 3, 85),
+        (16, 2, "0001" * 3 + "0000" * 3, "0001" * 3, 0),
+    ],
 )
 def test_a_transparent_colour_is_found_at_any_depth(bits, colour_type, pixels, key, other):
     """Pillow cannot write these, but optipng and ImageMagick do."""
