@@ -4,7 +4,6 @@ import logging
 import random
 import secrets
 import time
-from array import array
 from collections import abc
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -55,7 +54,7 @@ class Prepared:
     params: SamplingParams
     sampler: Sampler
     writer: CompletionWriter
-    prompt: Int32[np.ndarray, " tokens"]  # for the penalties; made here, so that no step waits for it
+    prompt: Int32[np.ndarray, " tokens"]  # empty unless the repetition penalty needs it; made here, so no step waits
     guide: Guide | None
 
 
@@ -117,7 +116,7 @@ class Engine:
         seed = self._seeds.getrandbits(64) if params.seed is None else int(params.seed) % 2**64
         options = with_defaults(vars(params), defaults)
         options["top_k"] = min(options["top_k"], self.model.config.vocab_size)
-        as_array = np.frombuffer(array("I", prompt), np.int32)  # twice as fast as NumPy's own conversion
+        penalized = np.array(prompt if options["repetition_penalty"] != 1 else [], np.int32)
         salt = params.cache_salt
         digests, choices = self.scheduler.digests(prompt, salt, images), []
         for index in range(params.n):
@@ -137,7 +136,7 @@ class Engine:
             sampler = Sampler(np.random.SeedSequence([seed, index]).generate_state(2), **options)
             writer = CompletionWriter(completion, params, max_tokens, defaults.stop_token_ids, self.tokenizer)
             guide = Guide(rules, rules.begins_in_reasoning(prompt, params)) if rules else None
-            choices.append(Prepared(sequence, params, sampler, writer, as_array, guide))
+            choices.append(Prepared(sequence, params, sampler, writer, penalized, guide))
         return choices
 
     def enqueue(self, choices: abc.Sequence[Prepared], request: int = 0) -> list[Completion]:

@@ -306,8 +306,7 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     pool = PagePool(4)
     for name in (b"a", b"b"):
         pages = pool.take(2)
-        for number, page in enumerate(pages):
-            pool.publish(page, name * (number + 1))
+        pool.publish(pages, [name, name * 2])
         pool.release(pages)
     pool.take(1)
     assert [len(pool.find([name, name * 2])) for name in (b"a", b"b")] == [1, 2]

@@ -124,7 +124,8 @@ class Runner:
                 advance(1)
         nobody = scheduler.Sequence([], 0, state_index=self._sizes.max_sequences)
         sampler = Sampler._make([np.zeros(2, np.uint32), *np.ones(len(OPTIONS))])
-        self.reset_state(nobody, np.zeros(0, np.int32), [], sampler)
+        for output in ([], [0]):
+            self.reset_state(nobody, np.zeros(0, np.int32), output, sampler)
         if self._sizes.snapshots:
             self._copy_state(0, nobody.state_index, nobody.state_index)
         if self.images:
@@ -132,6 +133,8 @@ class Runner:
         for shape in self._shapes:
             if self.images and not shape.per_sequence:
                 self._show(shape, self.images.show_nothing)
+            if self._offload:  # as beside loads
+                self._call("forward", shape, self.program("send", shape)(self._inputs(shape, [], [])))
             queued = self._run(shape, [])
             jax.block_until_ready([self.score(queued.hidden, [0], [0], with_top) for with_top in (False, True)])
             jax.block_until_ready([self.finish(queued, None), steered and self.finish(queued, {})])
@@ -155,12 +158,13 @@ class Runner:
     ) -> None:
         page_row = np.zeros(self._sizes.pages_per_sequence, np.int32)
         page_row[: len(sequence.pages)] = sequence.pages
-        history = np.zeros(self._model.config.vocab_size, np.int32)
-        history[prompt] = IN_PROMPT
-        np.add.at(history, np.array(output, int), GENERATED)
-        sampler = Sampler(sampler.key, *np.array(sampler[1:], np.float32))
-        row = self._sizes.state_row(sequence.rank, sequence.state_index)
-        self.states = self._reset_state(self.states, np.int32(row), page_row, history, sampler)
+        history = None  # most have none, and the other sequences would wait for its transfer
+        if len(prompt) or output:
+            history = np.zeros(self._model.config.vocab_size, np.int32)
+            history[prompt] = IN_PROMPT
+            np.add.at(history, np.array(output, int), GENERATED)
+        row, options = self._sizes.state_row(sequence.rank, sequence.state_index), np.array(sampler[1:], np.float32)
+        self.states = self._reset_state(self.states, np.int32(row), page_row, history, sampler.key, options)
 
     def copy(self, copies: Sequence[tuple[int, Copy | Resume]]) -> None:
         """Call before every step, even with none: the last step's loads land here."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32, UInt32
 
 from glmjax.engine.device.speculation import count_accepted, draft_tokens
 from glmjax.engine.sizing import Sizes, StepShape
@@ -107,12 +107,14 @@ def reset_state(
     states: SequenceStates,
     state_row: Int32[Array, ""],
     pages: Int32[Array, " pages"],
-    history: Int32[Array, " vocab"],
-    sampler: Sampler,
+    history: Int32[Array, " vocab"] | None,
+    key: UInt32[Array, "2"],
+    options: Float[Array, " options"],
 ) -> SequenceStates:
+    sampler = Sampler(key, *options)
     return states._replace(
         page_table=states.page_table.at[state_row].set(pages),
-        history=states.history.at[state_row].set(history),
+        history=states.history.at[state_row].set(0 if history is None else history),
         sampler=jax.tree.map(lambda rows, value: rows.at[state_row].set(value), states.sampler, sampler),
     )
 

@@ -40,8 +40,13 @@ class Blocks:
         """How many of these, from the first on, are here. A waiting sequence asks at every step."""
         return len(list(itertools.takewhile(self._entry_of.__contains__, digests)))
 
-    def touch(self, digest: bytes) -> None:
-        self._digests.move_to_end(self._entry_of[digest][0])
+    def touch(self, digests: Iterable[bytes]) -> None:
+        """Of those that are here, the last one's block becomes the most recently used."""
+        for block, _ in itertools.groupby(self._entry_of[each][0] for each in digests if each in self._entry_of):
+            self._digests.move_to_end(block)
+
+    def missing(self, digest_of: dict[int, bytes]) -> dict[int, bytes]:
+        return {place: digest for place, digest in digest_of.items() if digest not in self._entry_of}
 
     def save(self, places: dict[bytes, int]) -> list[Copy]:
         """None if every block is pinned. Then the entries are lost, as they would be without this tier."""
@@ -61,7 +66,7 @@ class Blocks:
             if block not in targets:
                 targets[block] = [UNUSED] * self.size
             targets[block][entry] = place
-            self.touch(digest)
+        self.touch(reversed(places))
         self.pinned |= targets.keys()
         return [Copy("load", self.kind, block, tuple(each)) for block, each in targets.items()]
 
@@ -80,11 +85,9 @@ class HostTier:
         self._unsaved: dict[int, bytes] = {}  # evicted pages, oldest first
         pool.on_eviction = self._evicted
 
-    def _evicted(self, page: int, digest: bytes) -> None:
-        if digest in self.pages:
-            self.pages.touch(digest)
-        else:
-            self._unsaved[page] = digest
+    def _evicted(self, digest_of: dict[int, bytes]) -> None:
+        self.pages.touch(digest_of.values())
+        self._unsaved |= self.pages.missing(digest_of)
 
     def before_writing(self, pages: Iterable[int]) -> list[Copy]:
         """Saves what these pages held. The pages that are next to go fill the rest of a block."""
@@ -111,7 +114,7 @@ class HostTier:
     def save_snapshot(self, digest: bytes, state_index: int) -> list[Copy]:
         if digest not in self.states:
             return self.states.save({digest: state_index})
-        self.states.touch(digest)
+        self.states.touch([digest])
         return []
 
     def unpin(self) -> None:

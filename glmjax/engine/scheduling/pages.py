@@ -1,5 +1,6 @@
 """The page pool and the state snapshots, which are also the prefix cache: each is kept until its room is needed."""
 
+import itertools
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -7,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 class PagePool:
     def __init__(self, size: int) -> None:
         self.size = size
-        self.on_eviction: Callable[[int, bytes], None] = lambda page, digest: None
+        self.on_eviction: Callable[[dict[int, bytes]], None] = lambda digest_of: None
         self._free: OrderedDict[int, None] = OrderedDict.fromkeys(range(size))  # the next to go first
         self._users: Counter[int] = Counter()
         self._page_of: dict[bytes, int] = {}
@@ -20,12 +21,7 @@ class PagePool:
 
     def find(self, digests: Iterable[bytes]) -> list[int]:
         """The cached pages of the longest prefix."""
-        pages = []
-        for digest in digests:
-            if digest not in self._page_of:
-                break
-            pages.append(self._page_of[digest])
-        return pages
+        return [self._page_of[digest] for digest in itertools.takewhile(self._page_of.__contains__, digests)]
 
     def take(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
         """The `cached` pages followed by `count` new ones; or None, and no change, if there are too few."""
@@ -34,10 +30,8 @@ class PagePool:
         for page in cached:
             self._free.pop(page, None)
         new = [self._free.popitem(last=False)[0] for _ in range(count)]
-        for page in new:
-            if page in self._digest_of:
-                self.on_eviction(page, self._digest_of[page])
-            self._forget(page)
+        if evicted := self._forget(new):
+            self.on_eviction(evicted)
         self._users.update([*cached, *new])
         return [*cached, *new]
 
@@ -45,16 +39,17 @@ class PagePool:
         """The cached pages that nobody holds, with their digests, in the order of eviction."""
         return ((page, self._digest_of[page]) for page in self._free if page in self._digest_of)
 
-    def publish(self, page: int, digest: bytes) -> None:
-        """Offers a full page to later sequences that start with the same tokens."""
-        if digest not in self._page_of:
-            self._page_of[digest], self._digest_of[page] = page, digest
+    def publish(self, pages: Sequence[int], digests: Sequence[bytes]) -> None:
+        """Offers full pages to later sequences that start with the same tokens."""
+        for page, digest in zip(pages, digests, strict=True):
+            if digest not in self._page_of:
+                self._page_of[digest], self._digest_of[page] = page, digest
 
     def release(self, pages: Sequence[int], *, spoiled: bool = False) -> None:
+        if spoiled:
+            self._forget(pages)
         # Last page first, so a cached prefix is eaten from its end and what remains of it can still be found.
         for page in reversed(pages):
-            if spoiled:
-                self._forget(page)
             self._users[page] -= 1
             if not self._users[page]:
                 self._free[page] = None
@@ -65,9 +60,12 @@ class PagePool:
         self._page_of.clear()
         self._digest_of.clear()
 
-    def _forget(self, page: int) -> None:
-        if page in self._digest_of:
-            del self._page_of[self._digest_of.pop(page)]
+    def _forget(self, pages: Iterable[int]) -> dict[int, bytes]:
+        """Returns those that were cached, with their digests."""
+        cached = {page: self._digest_of.pop(page) for page in pages if page in self._digest_of}
+        for digest in cached.values():
+            del self._page_of[digest]
+        return cached
 
 
 class Snapshots:

@@ -295,9 +295,10 @@ class Scheduler:
 
     def _publish(self, sequence: Sequence, cached_tokens: int) -> None:
         digests = self.digests(sequence)
-        while sequence.published < min(cached_tokens // self._page_size, len(digests)):
-            self.pool.publish(sequence.pages[sequence.published], digests[sequence.published])
-            sequence.published += 1
+        start, end = sequence.published, min(cached_tokens // self._page_size, len(digests))
+        if start < end:
+            self.pool.publish(sequence.pages[start:end], digests[start:end])
+            sequence.published = end
 
     def digests(self, sequence: Sequence) -> list[bytes]:
         """Each stands for all that a full page depends on. The draft layer's rows depend on the next token too."""
