@@ -1,7 +1,7 @@
 """Times restoring a long prefix from host memory, beside recomputing it, and what that costs a sequence that decodes.
 
 It runs one TP8 rank of GLM-5.3 with random weights and 3 drafts. The cache holds two prefixes, so each restore also
-saves one.
+saves one. Each figure is the median of three rounds.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from glmjax.engine.setup import Setup
 from glmjax.sampling.params import SamplingParams
 from pallas_kernels.arrays.paging import PAGE_SIZE
 
-_SPARE_PAGES, _TIMED_STEPS = 16, 40
+_SPARE_PAGES, _TIMED_STEPS, _ROUNDS = 16, 40, 3
 _ONE_TOKEN, _ENDLESS = SamplingParams(max_tokens=1), SamplingParams(max_tokens=600, ignore_eos=True)
 
 
@@ -40,8 +40,16 @@ def prepare(setup: Setup, context: int) -> Callable[[], dict[str, float]]:
 
 
 def _measure(setup: Setup, engine: Engine, context: int) -> dict[str, float]:
-    """In seconds. The prompts end just past a page, so a hit leaves only two tokens to compute."""
+    """In seconds."""
     engine.runner.load(setup.load_model())
+    rounds = [_one_round(engine, context) for _ in range(_ROUNDS)]
+    return {name: statistics.median(each[name] for each in rounds) for name in rounds[0]}
+
+
+def _one_round(engine: Engine, context: int) -> dict[str, float]:
+    """The prompts end just past a page, so a hit leaves only two tokens to compute."""
+    engine.reset_prefix_cache()
+    restored_before = engine.totals.restored_prompt_tokens
     random = np.random.default_rng(0)
     vocab, length = engine.model.runtime.text_vocab_size, context - PAGE_SIZE + 2
     first, second, third = random.integers(vocab, size=(3, length)).tolist()
@@ -62,8 +70,9 @@ def _measure(setup: Setup, engine: Engine, context: int) -> dict[str, float]:
         steps.append(timeit.timeit(engine.step, number=1))
     seconds["The same during a restore"] = statistics.mean(steps)
     seconds["Restoring beside it"] = sum(steps) + _seconds_until_ended(engine, restoring.writer.completion)
-    if bystander.finish_reason or engine.totals.restored_prompt_tokens < 0.95 * 2 * length:
+    if bystander.finish_reason or engine.totals.restored_prompt_tokens - restored_before < 0.95 * 2 * length:
         raise RuntimeError("the prefixes did not come from the host beside a running sequence")
+    engine.cancel(bystander)
     return seconds
 
 
