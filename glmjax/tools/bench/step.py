@@ -101,7 +101,11 @@ def prepare_steps(
             raise RuntimeError("the step's logits are not finite, so its time would mean nothing")
         jax.effects_barrier()
         touched = {name: float(np.mean(counts)) for name, counts in experts.items() if counts}
-        seconds = {key: wall_seconds(program.run) for key, program in programs.items() if key[1] != "counting"}
+        runs = {key: program.run for key, program in programs.items() if key[1] != "counting"}
+        # CUDA's gap between kernels can change with a program's first run. So all run once, and as in an engine's
+        # warm-up, the prompt's comes last.
+        jax.block_until_ready([run() for run in reversed(runs.values())])
+        seconds = {key: wall_seconds(run) for key, run in runs.items()}
         profiles = kernel_profiles({name: programs[name, "timed"].run for name in batches}, 1) if profile else {}
         return bandwidth, [
             StepTiming(
