@@ -33,7 +33,6 @@ TURN_CONTEXT, TURN_TOKENS = 94208, 2048
 PRODUCT_SIZE = 8192
 # Relative errors in norm. A peer rounds at other points, and is checked only to show that it does the same work.
 TOLERANCE, PEER_TOLERANCE = 2e-2, 5e-2
-_VENDOR_PRODUCTS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Kernels:
 
     def _prepare(self, backend: Backend, case: Case) -> tuple[Workload, Run, Run | None]:
         workload = case.build(backend, **case.sizes)
-        reference = workload.program(backend.reference, None if self.tune_xla else _VENDOR_PRODUCTS)
+        reference = workload.program(backend.reference, None if self.tune_xla else compiling.VENDOR_PRODUCTS)
         if self.peer:
             run, result = self.peer.start(workload)
             _check(result, jax.tree.leaves(reference())[0], workload.written, PEER_TOLERANCE)
@@ -182,7 +181,7 @@ def machine() -> Callable[[], dict[str, Any]]:
     def product(dtype: Any) -> Run:
         multiply = jax.jit(
             lambda a, b: jnp.einsum("ti,oi->to", a, b, preferred_element_type=jnp.bfloat16),
-            compiler_options=_VENDOR_PRODUCTS,
+            compiler_options=compiling.VENDOR_PRODUCTS,
         )
         run = functools.partial(multiply, *(noise((PRODUCT_SIZE, PRODUCT_SIZE), dtype, seed) for seed in range(2)))
         jax.block_until_ready(run())

@@ -15,6 +15,9 @@ from glmjax.machine.installation import cache_folder
 from glmjax.model.parts.runtime import Runtime
 
 NO_COMMAND_BUFFERS = {command_buffers.FLAG: ""}
+# XLA takes seconds to tune each different product, and the references have hundreds.
+UNTUNED = {"xla_gpu_autotune_level": 0}
+VENDOR_PRODUCTS = UNTUNED | {"xla_gpu_enable_triton_gemm": False}
 _one_probe = threading.Lock()  # programs are compiled in threads
 
 
@@ -47,10 +50,13 @@ def compiler_options(runtime: Runtime) -> dict[str, Any]:
         return {}
     # XLA counts weights and cache against its limit. Once they fill the card it recomputes, and frees nothing by it.
     options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+    on_amd = runtime.backend.architecture.vendor == "amd"
+    if runtime.backend.listener:  # `doctor`. Untuned, XLA has nothing else to try where hipBLASLt lacks a product
+        options |= UNTUNED if on_amd else VENDOR_PRODUCTS
     with _one_probe:
         if not command_buffers.are_on(runtime):
             options |= NO_COMMAND_BUFFERS
-        elif runtime.backend.architecture.vendor == "amd":
+        elif on_amd:
             options["xla_gpu_graph_min_graph_size"] = 2  # or the short runs between two loops stay single launches
             # One on a stream of its own costs four more calls, and ours have nothing to run beside.
             options["xla_gpu_disable_async_collectives"] = "ALLCOLLECTIVES"

@@ -17,6 +17,7 @@ from glmjax.loading.checkpoints import declare_one_rank
 from glmjax.machine import command_buffers, compiling, installation, probing
 from glmjax.parallel.sharding import Sharding
 from glmjax.tools.doctor import collectives, machine, report
+from glmjax.tools.doctor.comparison import Comparison
 from tests.support.command import glmjax, refusal
 
 SMALL_STEPS = ["--kernels", "triton", "--max-num-seqs", 1, "--max-num-batched-tokens", 8]
@@ -114,6 +115,17 @@ def test_a_verdict_that_is_torn_or_cannot_be_kept_costs_only_another_probe(probe
     monkeypatch.setenv("XDG_CACHE_HOME", str(record))
     on, said = start()
     assert on and "until XDG_CACHE_HOME can be written" in said and len(runs()) == 3
+
+
+@pytest.mark.parametrize(("architecture", "vendors_library"), [("sm_90", True), ("gfx950", False)])
+def test_only_doctor_leaves_products_untuned(monkeypatch, architecture, vendors_library):
+    runtime = declare_one_rank(EngineOptions(), architecture).runtime
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(command_buffers, "forced", True)
+    monkeypatch.setenv("XLA_FLAGS", "")
+    serving, checking = (compiling.compiler_options(each) for each in (runtime, Comparison().listening(runtime)))
+    assert checking == serving | (compiling.VENDOR_PRODUCTS if vendors_library else compiling.UNTUNED)
+    assert "xla_gpu_autotune_level" not in serving
 
 
 def test_xla_flags_come_first_and_need_no_probe(probes_as, start, monkeypatch):

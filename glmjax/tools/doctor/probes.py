@@ -18,8 +18,6 @@ from glmjax.tools.doctor import collectives, steps
 from glmjax.tools.doctor.trial import check_kernels
 
 KNOWN_ANSWERS = {"What is 348 + 275?": "623", "apple=42, pear=7. What is pear?": "7", "What is 864 + 394?": "1258"}
-# The references have hundreds of different products, and XLA would take seconds to tune each.
-_UNTUNED = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false"
 
 
 def decode(kernels: str, devices: int) -> None:
@@ -41,7 +39,6 @@ def decode(kernels: str, devices: int) -> None:
 
 
 def kernels(options: dict[str, Any]) -> None:
-    os.environ["XLA_FLAGS"] = f"{_UNTUNED} {os.environ['XLA_FLAGS']}"  # the user's come later, and so prevail
     for finding in check_kernels(Setup(EngineOptions(**options))):
         probing.say(finding)
 
