@@ -75,6 +75,18 @@ def test_64_requests_under_page_pressure_give_what_each_gives_alone(drafts, each
             np.testing.assert_allclose(actual.prompt_logprobs[1:], expected.prompt_logprobs[1:], atol=10 * EXACT)
 
 
+def test_the_repetition_penalty_sees_its_own_prompt_and_no_earlier_one():
+    engine, prompt = demo_engine(0)[0], question()[:6]
+
+    def next_token(prompt, **options):
+        return complete(engine, [(prompt, SamplingParams(temperature=0, max_tokens=1, **options))])[0].token_ids[0]
+
+    plain = next_token(prompt)
+    assert plain not in prompt
+    next_token([*prompt, plain], repetition_penalty=2.0)
+    assert next_token(prompt, repetition_penalty=0.001) in prompt
+
+
 @flash_is_slow
 @with_and_without_drafts
 @pytest.mark.ci
