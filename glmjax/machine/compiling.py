@@ -51,7 +51,8 @@ def compiler_options(runtime: Runtime) -> dict[str, Any]:
     # XLA counts weights and cache against its limit. Once they fill the card it recomputes, and frees nothing by it.
     options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
     on_amd = runtime.backend.architecture.vendor == "amd"
-    if runtime.backend.listener:  # `doctor`. Untuned, XLA has nothing else to try where hipBLASLt lacks a product
+    if runtime.backend.listener:  # `doctor` runs the references too
+        # On AMD it keeps XLA's own products: untuned, one that hipBLASLt lacks would fail a sound machine.
         options |= UNTUNED if on_amd else VENDOR_PRODUCTS
     with _one_probe:
         if not command_buffers.are_on(runtime):
