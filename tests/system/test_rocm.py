@@ -84,7 +84,9 @@ def test_programs_that_share_new_kernels_compile_side_by_side(machine):
 
 def serve_one_request(machine, *flags):
     command = [sys.executable, "-m", "glmjax", "serve", *README_FLAGS, *flags]
-    with served(command, env=machine.environment()) as server, Client(server.url) as client:
+    # By default, JAX would not keep a step that happened to compile in under a second.
+    environment = machine.environment(JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0")
+    with served(command, env=environment) as server, Client(server.url) as client:
         assert client.ask(TEXT, {"prompt": "hi", "max_tokens": 5})["usage"]["completion_tokens"] == 5
         messages = server.log.read_text()
     calls = machine.log.new_calls()
