@@ -1,6 +1,8 @@
 """From conversations with images to token ids and cells."""
 
 import base64
+import gc
+import weakref
 from dataclasses import replace
 from unittest import mock
 
@@ -85,6 +87,14 @@ def test_an_open_image_that_changes_is_another_image():
     (before,) = encode(part).images
     part["image"].putpixel((29, 29), (0, 0, 0))
     assert encode(part).images[0].digest != before.digest
+
+
+def test_a_callers_image_is_not_kept_after_its_prompt():
+    held = weakref.ref(image := picture(30, 31))
+    encode({"type": "image", "image": image}).images[0].cells()
+    del image
+    gc.collect()
+    assert held() is None
 
 
 def test_a_file_is_decoded_once():

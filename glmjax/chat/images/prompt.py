@@ -131,5 +131,12 @@ def _known(key: _Key) -> list[Any]:
 
 
 @functools.lru_cache(128)  # until the tower reads them; 19 MB each at most
+def _decoded(key: _Key) -> list[np.ndarray]:
+    """Likewise, for the cells."""
+    return []
+
+
 def _cells(file: _File) -> UInt8[np.ndarray, "rows columns side side 3"]:
-    return cells_of(decode_image(file.source), file.key.config)
+    if not (decoded := _decoded(file.key)):
+        decoded.append(cells_of(decode_image(file.source), file.key.config))
+    return decoded[0]
