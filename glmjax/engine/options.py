@@ -29,7 +29,7 @@ class EngineOptions(ModelOptions):
     num_gpu_blocks_override: Count | None = flag(None, "The number of 64-token cache pages.")
     enable_prefix_caching: bool = flag(True, "Share the pages of prompts that start alike.")
     state_cache_memory_bytes: Count | None = flag(None, "Memory on each GPU for Flash's state snapshots.")
-    kv_offloading_size: Annotated[float, positive()] | None = flag(
+    kv_offloading_size: Annotated[float, positive(10**6)] | None = flag(
         None, "GiB of host memory, for all GPUs together, that keeps what the prefix cache evicts."
     )
     speculative_config: Mapping[str, Any] | None = flag(

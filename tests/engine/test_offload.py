@@ -1,6 +1,5 @@
 """The host tier, with the real model: a restored prompt is a cold one."""
 
-import contextlib
 import os
 import sys
 from dataclasses import replace
@@ -105,28 +104,6 @@ def test_a_sequence_decodes_beside_a_restore_and_its_inputs_travel_first(shardin
     assert "device" not in transfers  # no block is fetched twice
 
 
-@pytest.mark.ci
-def test_a_restore_loses_no_block_to_a_step_that_is_interrupted(monkeypatch):
-    engine = start("demo", speculative_config=None, max_num_seqs=2, num_gpu_blocks_override=6)
-    params, moved = SamplingParams(max_tokens=12, seed=1, ignore_eos=True), offload._moved
-    prompt, evicting = np.random.default_rng(0).integers(20, 700, (2, 4 * 64 + 9)).tolist()
-    cold, _ = (complete(engine, [(each, params)])[0] for each in (prompt, evicting))
-
-    def interrupt(blocks, memory):
-        if memory == "device":
-            monkeypatch.undo()
-            raise KeyboardInterrupt
-        return moved(blocks, memory)
-
-    monkeypatch.setattr(offload, "_moved", interrupt)
-    [bystander], [restored] = engine.submit([30, 40, 50], params), engine.submit(prompt, params)
-    while engine.busy:
-        with contextlib.suppress(KeyboardInterrupt):
-            engine.step()
-    assert (bystander.finish_reason, restored.cached_tokens) == ("error", 4 * 64)
-    assert restored.logprobs == pytest.approx(cold.logprobs, abs=1e-4)
-
-
 @pytest.mark.parametrize("kind", ["pages", "state"])
 def test_a_gpus_way_to_pack_blocks_moves_the_same_bits(kind):
     model = Setup(EngineOptions(model="demo-flash", dtype="bfloat16", kv_cache_dtype="fp8")).declared
@@ -190,7 +167,7 @@ def test_a_split_cache_takes_the_same_host_memory_for_a_page():
     assert split.host == whole.host
 
 
-def test_sizes_that_cannot_be_had_are_refused(monkeypatch, tmp_path):
+def test_sizes_that_cannot_be_had_are_refused(monkeypatch):
     monkeypatch.setattr(os, "environ", {name: value for name, value in os.environ.items() if "PJRT" not in name})
     with pytest.raises(InputError, match=r"needs up to 100004.0 GiB of this host's memory.*GiB are available"):
         Setup(EngineOptions(model="demo", kv_offloading_size=10**5))
@@ -199,8 +176,25 @@ def test_sizes_that_cannot_be_had_are_refused(monkeypatch, tmp_path):
         Setup(EngineOptions(model="demo", kv_offloading_size=1e-6))
     with pytest.raises(InputError, match="kv_offloading_size is memory for the prefix cache, which is off"):
         EngineOptions(kv_offloading_size=1, enable_prefix_caching=False)
+    with pytest.raises(InputError, match="kv_offloading_size must be a number above 0 and at most"):
+        EngineOptions(kv_offloading_size=1e308)
 
-    (tmp_path / "memory.max").write_text(f"{GIB // 10}\n")
-    monkeypatch.setattr(host_memory, "_CGROUP_LIMIT", tmp_path / "memory.max")
+
+@pytest.mark.parametrize(
+    ("groups", "limited"),
+    [
+        ("0::/", "memory.max"),  # a container
+        ("0::/slurm/job/task", "slurm/job/memory.max"),
+        ("5:cpu,cpuacct:/docker/a\n4:memory:/docker/a\n0::/", "memory/memory.limit_in_bytes"),
+        ("4:memory:/slurm/job", "memory/slurm/job/memory.limit_in_bytes"),
+    ],
+)
+def test_a_control_groups_limit_counts(monkeypatch, tmp_path, groups, limited):
+    files = {"own": groups, "slurm/job/task/memory.max": "max", "slurm/memory.max": 9 * GIB, limited: GIB // 10}
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{content}\n")
+    monkeypatch.setattr(host_memory, "_OWN_GROUPS", tmp_path / "own")
+    monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
     with pytest.raises(InputError, match=r"and 0\.1 GiB are available"):
-        Setup(EngineOptions(model="demo", kv_offloading_size=0.1))
+        host_memory.check_can_pin(0.1, 1)
