@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Collection, Mapping, Sequence
+import threading
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any
@@ -96,6 +97,17 @@ class LLM:
                 else Setup(EngineOptions(**given))
             )
             self._prompter, self._engine = setup.prompter, setup.start()
+        self._one_caller, self._interrupted = threading.RLock(), False
+
+    @contextlib.contextmanager
+    def _driving(self) -> Iterator[None]:
+        """Recovers at the next call, where a second Ctrl-C can do no more harm than the first."""
+        with self._one_caller, jax.set_mesh(None):
+            if self._interrupted:
+                self._engine.start_over()
+            self._interrupted = True
+            yield
+            self._interrupted = False
 
     @property
     def model(self) -> Decoder:
@@ -104,13 +116,15 @@ class LLM:
 
     def update_weights(self, tensors: Tensors) -> None:
         """As `glmjax.update_weights`. It empties the prefix cache, and recompiles no step."""
-        update_weights(self.model, tensors)
-        self._follow_weights()
+        with self._one_caller:
+            update_weights(self.model, tensors)
+            with self._driving():
+                self._follow_weights()
 
     def _follow_weights(self) -> None:
         """Whoever has changed them, the cached prefixes are those of the old ones."""
         if self._engine.runner.follow(self.model):
-            self.reset_prefix_cache()
+            self._engine.reset_prefix_cache()
 
     def generate(self, prompts: Prompt | Sequence[Prompt], sampling_params: Params = None) -> list[RequestOutput]:
         """Continues raw text or token ids. `sampling_params` is one for all prompts, or a list with one for each."""
@@ -127,18 +141,18 @@ class LLM:
                 token_ids[:] = map(int, token_ids)  # a list may hold NumPy's integers
                 requests.append((token_ids, options))
 
-        self._follow_weights()
         outputs = {}
-        results = contextlib.closing(run_requests(self._engine, requests))
-        with jax.set_mesh(None), results as finished, item_progress("Generating", len(requests)) as advance:
-            for place, completions in finished:
+        with self._driving(), item_progress("Generating", len(requests)) as advance:
+            self._follow_weights()
+            for place, completions in run_requests(self._engine, requests):
                 outputs[place] = RequestOutput(list(requests[place][0]), completions[0].prompt_logprobs, completions)
                 advance(1)
         return [outputs[place] for place in range(len(requests))]
 
     def reset_prefix_cache(self) -> None:
         """Later prompts are computed in full, as if nothing had run before them."""
-        self._engine.reset_prefix_cache()
+        with self._driving():
+            self._engine.reset_prefix_cache()
 
     def chat(
         self,

@@ -43,6 +43,7 @@ def run_requests(
                     place, completions = unfinished.pop(delta.completion)
                     if not any(completion in unfinished for completion in completions):
                         yield place, completions
-    finally:
+    except GeneratorExit:
         for completion in unfinished:
             engine.cancel(completion)
+        raise

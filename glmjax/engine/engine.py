@@ -73,12 +73,9 @@ class Engine:
         self.model, self.sizes, self.tokenizer = model, sizes, tokenizer
         assert bool(sizes.snapshots) == bool(model.config.kda and prefix_caching)
         self.runner = Runner(model, sizes)
-        self.scheduler = Ranks([_scheduler(sizes, prefix_caching) for _ in range(sizes.ranks)])
-        self.totals = Totals()
+        self.totals, self._prefix_caching = Totals(), prefix_caching
         self._seeds = random.Random(hosts.from_each(secrets.randbits(128))[0])
-        self._requests: dict[Sequence, Prepared] = {}
-        self._sequences: dict[Completion, Sequence] = {}
-        self._in_flight: _StepInFlight | None = None
+        self._forget_all()
         _log.info(
             "%s%d cache tokens, max_num_seqs %d, max_model_len %d, max_num_batched_tokens %d, %d drafts, "
             "prefix cache %s",
@@ -159,40 +156,32 @@ class Engine:
         if self.runner.images:
             self.runner.images.forget()
 
+    def start_over(self) -> None:
+        """Drops every request and cached prefix. An exception, such as Ctrl-C, can have left them in any state."""
+        self._forget_all()
+        self.runner.recover()
+
+    def _forget_all(self) -> None:
+        self.scheduler = Ranks([_scheduler(self.sizes, self._prefix_caching) for _ in range(self.sizes.ranks)])
+        self._requests: dict[Sequence, Prepared] = {}
+        self._sequences: dict[Completion, Sequence] = {}
+        self._in_flight: _StepInFlight | None = None
+
     def step(self) -> list[Delta]:
+        """If it raises, only `start_over` may follow."""
         previous, work, deltas = self._in_flight, self.scheduler.schedule(), []
-        self._copy()
-        try:
-            if not work:
-                self._in_flight = None
-            else:
-                guides = self._guides(work)
-                queued = self._queue(work)
-                scores = self._queue_scores(work, queued)
-                if guides and previous:  # the masks follow from its tokens, and the layers run meanwhile
-                    self._in_flight = None
-                    deltas, previous = self._collect(previous), None
-                running = {place: guide for place, guide in guides.items() if work[place].current}
-                sampled = self.runner.finish(queued, running if guides else None)
-                self._in_flight = _StepInFlight(work, queued.offsets, sampled, *scores)
-        except BaseException:  # such as Ctrl-C while it compiles
-            # The step's pages are published, but were never written.
-            self._fail([each.sequence for each in work])
-            raise
+        self.runner.copy(self.scheduler.take_copies())
+        self._in_flight = None
+        if work:
+            guides = self._guides(work)
+            queued = self._queue(work)
+            scores = self._queue_scores(work, queued)
+            if guides and previous:  # the masks follow from its tokens, and the layers run meanwhile
+                deltas, previous = self._collect(previous), None
+            running = {place: guide for place, guide in guides.items() if work[place].current}
+            sampled = self.runner.finish(queued, running if guides else None)
+            self._in_flight = _StepInFlight(work, queued.offsets, sampled, *scores)
         return self._collect(previous) if previous else deltas
-
-    def _copy(self) -> None:
-        try:
-            self.runner.copy(self.scheduler.take_copies())
-        except BaseException:  # nothing says which copies were made
-            self._fail(self.scheduler.running)
-            self.scheduler.reset_prefix_cache()
-            raise
-
-    def _fail(self, sequences: list[Sequence]) -> None:
-        for request in filter(None, map(self._requests.get, sequences)):
-            request.writer.completion.finish_reason = "error"
-            self._retire(request.writer.completion)
 
     def _guides(self, step: list[Work]) -> dict[int, Guide]:
         """Those that may steer this step, by their work's place. They have not seen the step in flight."""

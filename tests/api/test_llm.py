@@ -1,5 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -59,12 +59,35 @@ def test_a_bad_prompt_is_named_before_any_runs(llm):
     assert not llm._engine.busy
 
 
-def test_an_interrupted_call_leaves_no_unwritten_page_in_the_prefix_cache(llm, monkeypatch):
-    prompt, params = list(range(100, 170)), SamplingParams(temperature=0, max_tokens=1)
+@pytest.mark.parametrize("after", ["schedule", "program"])  # which publishes pages; which takes the cache's arrays
+def test_an_interrupted_call_leaves_no_unwritten_page_and_no_lost_cache(llm, monkeypatch, after):
+    prompt, params, engine = list(range(100, 170)), SamplingParams(temperature=0, max_tokens=1), llm._engine
+    cold = llm.generate(prompt, params)[0].outputs[0]
+    llm.reset_prefix_cache()
+
+    def interrupted(function):
+        def call(*arguments):
+            function(*arguments)
+            raise KeyboardInterrupt
+
+        return call
+
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(llm._engine.runner, "run", Mock(side_effect=KeyboardInterrupt))
+        if after == "schedule":
+            patch.setattr(engine.scheduler, "schedule", interrupted(engine.scheduler.schedule))
+        else:
+            patch.setattr(engine.runner, "_programs", {k: interrupted(v) for k, v in engine.runner._programs.items()})
         llm.generate(prompt, params)
-    assert [llm.generate(prompt, params)[0].outputs[0].cached_tokens for _ in range(2)] == [0, 64]
+    again = [llm.generate(prompt, params)[0].outputs[0] for _ in range(2)]
+    assert [each.cached_tokens for each in again] == [0, 64] and again[0].logprobs == cold.logprobs
+
+
+def test_calls_from_several_threads_take_turns(llm):
+    def reply(number):
+        return llm.generate([number] * 9, SamplingParams(temperature=0, max_tokens=4))[0].outputs[0].token_ids
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(reply, range(100, 108))) == list(map(reply, range(100, 108)))
 
 
 @pytest.mark.parametrize(

@@ -55,6 +55,14 @@ class ImageEncoder:
 
     def load(self, model: Decoder) -> None:
         self.follow(model)
+        self._make_ring()
+
+    def recover(self) -> None:
+        self.forget()
+        if self.ring.is_deleted():
+            self._make_ring()
+
+    def _make_ring(self) -> None:
         self.ring = platform.allocate("the images' embeddings", self._empty_ring)
 
     def follow(self, model: Decoder) -> bool:

@@ -127,7 +127,7 @@ class Offload:
     def fetch(self) -> None:
         """Starts the loads' transfers. Whatever else is sent to the device then waits behind them."""
         self._loading += [load._replace(blocks=_moved(load.blocks, "device")) for load in self._due]
-        self._due = []  # only now, or a failed step would lose them
+        self._due = []
 
     def land(self, cache: Cache) -> Cache:
         """Puts the blocks that the last step's loads brought into the cache."""

@@ -105,6 +105,16 @@ class Runner:
         moving_bytes = self._offload.least_piece_bytes if self._offload else 0
         self._gaps = platform.leave_gaps(model.runtime.layout.mesh.local_devices, moving_bytes)
 
+    def recover(self) -> None:
+        """A program that was interrupted may have taken the cache's arrays, and not returned them."""
+        arrays = jax.tree.leaves((self.cache, self.states))
+        if any(array.is_deleted() for array in arrays):
+            for array in arrays:
+                array.delete()
+            self.cache, self.states = platform.allocate("the cache", self._empty_state)
+        if self.images:
+            self.images.recover()
+
     def follow(self, model: Decoder) -> bool:
         """Takes the model's arrays again, and says whether any is new."""
         before, self._weights = self._weights, jax.tree.leaves(model.without_tower())
