@@ -36,7 +36,8 @@ def check_can_pin(gib_for_each: float, devices: int) -> None:
 
 def _group_limits() -> Iterator[int]:
     """A container's or a job's limit can be set on this process's control group, or on any above it."""
-    for controller, group in re.findall(r"^\d+:(memory|):/(.*)", _OWN_GROUPS.read_text(), re.MULTILINE):
+    groups = _OWN_GROUPS.read_text() if _OWN_GROUPS.exists() else ""
+    for controller, group in re.findall(r"^\d+:(memory|):/(.*)", groups, re.MULTILINE):
         for folder in (Path(group), *Path(group).parents):
             file = _GROUPS / controller / folder / _LIMIT_FILES[controller]
             if file.exists() and (limit := file.read_text().strip()) != "max":

@@ -198,3 +198,5 @@ def test_a_control_groups_limit_counts(monkeypatch, tmp_path, groups, limited):
     monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
     with pytest.raises(InputError, match=r"and 0\.1 GiB are available"):
         host_memory.check_can_pin(0.1, 1)
+    (tmp_path / "own").unlink()  # a kernel without control groups
+    host_memory.check_can_pin(0.1, 1)
