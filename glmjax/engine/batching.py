@@ -1,7 +1,7 @@
 """Runs a known list of requests through an engine."""
 
 from array import array
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from glmjax.chat.images.prompt import images_in
@@ -27,23 +27,18 @@ def checked_request(setup: Setup, prompt: str | Sequence[int], params: SamplingP
 
 def run_requests(
     engine: Engine, requests: Iterable[tuple[Sequence[int], SamplingParams]]
-) -> Generator[tuple[int, list[Completion]], None, None]:
-    """Yields each request's place in the list and its completions, as it ends. Closing it cancels the rest."""
+) -> Iterator[tuple[int, list[Completion]]]:
+    """Yields each request's place in the list and its completions, as it ends."""
     pending, unfinished = enumerate(requests), dict[Completion, tuple[int, list[Completion]]]()
-    try:
-        while True:
-            # Only enough are queued to keep the engine full, so a long file takes no more memory than a short one.
-            while len(engine.scheduler.waiting) < engine.sizes.concurrency and (request := next(pending, None)):
-                completions = engine.submit(*request[1])
-                unfinished |= dict.fromkeys(completions, (request[0], completions))
-            if not unfinished:
-                return
-            for delta in engine.step():
-                if delta.finish_reason:
-                    place, completions = unfinished.pop(delta.completion)
-                    if not any(completion in unfinished for completion in completions):
-                        yield place, completions
-    except GeneratorExit:
-        for completion in unfinished:
-            engine.cancel(completion)
-        raise
+    while True:
+        # Only enough are queued to keep the engine full, so a long file takes no more memory than a short one.
+        while len(engine.scheduler.waiting) < engine.sizes.concurrency and (request := next(pending, None)):
+            completions = engine.submit(*request[1])
+            unfinished |= dict.fromkeys(completions, (request[0], completions))
+        if not unfinished:
+            return
+        for delta in engine.step():
+            if delta.finish_reason:
+                place, completions = unfinished.pop(delta.completion)
+                if not any(completion in unfinished for completion in completions):
+                    yield place, completions
